@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from model_runtime._arrays import Array
-from model_runtime._contract import Feeds, Targets
+from model_runtime._arrays import Array, overlap
+from model_runtime._contract import Feeds, Targets, memory_of
 from model_runtime._cuda import CudaArray
 from model_runtime._engine import deliver
 from model_runtime._errors import ExecutionError, InvalidTensorError
@@ -122,6 +122,9 @@ class Batching:
             first = last
 
     def _run_together(self, pieces: Sequence[Piece], run: Run) -> dict[str, Array]:
+        for piece in pieces:
+            if piece.start == 0 and piece.stop < piece.request.rows:
+                _copy_overlapped_inputs(piece.request)
         count = sum(piece.stop - piece.start for piece in pieces)
         total = self.size if self.fixed else count
         feeds: Feeds = {}
@@ -174,6 +177,13 @@ class Batching:
 
     def _with_rows(self, shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
         return (*shape[: self.axis], rows, *shape[self.axis + 1 :])
+
+
+def _copy_overlapped_inputs(request: Request) -> None:
+    """A split request's first outputs must not overwrite the input rows that have yet to run."""
+    for name, array in request.feeds.items():
+        if any(overlap(array, memory_of(target)) for target in request.targets.values()):
+            request.feeds[name] = np.array(array)
 
 
 def _batch_axis(spec: TensorSpec, axis: int) -> int | str:

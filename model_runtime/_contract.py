@@ -29,6 +29,10 @@ Feeds = dict[str, Array]
 Targets = dict[str, Array | Room]
 
 
+def memory_of(target: Array | Room) -> Array:
+    return target.memory if isinstance(target, Room) else target
+
+
 class Contract:
     """The tensors that a caller must and may give.
 
@@ -205,9 +209,7 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
 
 
 def _refuse_shared_memory(targets: Targets) -> None:
-    arrays = [
-        (name, target.memory if isinstance(target, Room) else target) for name, target in targets.items()
-    ]
+    arrays = zip(targets, map(memory_of, targets.values()), strict=False)
     for (first, one), (second, other) in itertools.combinations(arrays, 2):
         if overlap(one, other):
             raise InvalidTensorError(f"outputs '{first}' and '{second}' overlap; give each its own memory")

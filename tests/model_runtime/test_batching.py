@@ -158,3 +158,12 @@ def test_outputs_that_are_not_rows_are_never_shared_out(build):
     for result in results:
         with pytest.raises(mr.ExecutionError, match="does not suit this model"):
             result.wait()
+
+
+def test_a_split_request_may_write_over_its_own_input(build):
+    model = build("(float[n] x) => (double[n] y) { y = Cast<to=11>(x) }")
+    target = np.zeros(6)
+    source = target.view(np.float32)[:6]
+    source[:] = 1, 2, 3, 4, 5, 6
+    batched(model, 2).execute({"x": source}, {"y": target})
+    assert target.tolist() == [1, 2, 3, 4, 5, 6]
