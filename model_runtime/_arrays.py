@@ -79,6 +79,8 @@ def _wrap(data: Any) -> Array:
         view = memoryview(data)
     except (TypeError, BufferError):
         pass
+    except ValueError as error:  # a closed mmap, or a released memoryview
+        raise InvalidTensorError(f"it has no memory ({error})") from error
     else:
         if not view.c_contiguous:
             raise _strided()

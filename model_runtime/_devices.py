@@ -262,7 +262,7 @@ class DeviceManager:
         if isinstance(num_ipus, Model) and ipu_version is not None:
             tiles_per_ipu, ipu_version = ipu_version, None  # (model, tiles_per_ipu)
         if tiles_per_ipu:
-            warn_ipu_only("tiles_per_ipu", stacklevel=2)
+            warn_ipu_only("tiles_per_ipu")
         return _unleased("cpu", 0, _count(num_ipus, model), 2 if ipu_version is None else ipu_version)
 
     def createSmallIpuModelDevice(

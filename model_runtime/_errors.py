@@ -9,6 +9,7 @@ ModelRuntimeError
         DeviceFaultError    the device failed, or ran out of memory
 """
 
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -45,9 +46,13 @@ class IpuOptionWarning(UserWarning):
     """An option was set that has an effect only on an IPU."""
 
 
-def warn_ipu_only(option: str, stacklevel: int = 3) -> None:
+def warn_ipu_only(option: str) -> None:
+    """Warn at the line that called into this package, however deep the option is read."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
     message = f"{option} only has a meaning on an IPU, and is ignored here"
-    warnings.warn(message, IpuOptionWarning, stacklevel=stacklevel + 1)
+    warnings.warn(message, IpuOptionWarning, stacklevel=level)
 
 
 def warn_changed_ipu_options(config: object, names: Iterable[str]) -> None:

@@ -60,8 +60,12 @@ class Session:
         self._owns_device = self._stopped = self._weights_loaded = False
         self._turn = threading.RLock()
         if config.policy is LaunchPolicy.Immediate:
-            self.bindToDevice(shared_device(config.onnx, config.wait_config))
-            self._owns_device = True
+            self._device, self._owns_device = shared_device(config.onnx, config.wait_config), True
+            try:
+                self._load(self._device)
+            except BaseException:
+                self.unloadFromDevice()
+                raise
 
     def model(self) -> Model:
         return self._model
@@ -217,9 +221,9 @@ class Session:
         programs = list(programs)
         self.errorIfAnchorsAreNotConnectedToCallbacks(programs)
         with self._turn:
-            if self._engine is None or self._device is None:
+            if self._device is None:
                 raise _no_device()
-            if self._stopped:
+            if self._stopped or self._engine is None:
                 raise StateError("this session has been stopped; call reload to run it again")
             if not self._device.attached:
                 raise StateError(f"{self._device!r} has been detached; attach it again to run this model")

@@ -123,3 +123,10 @@ def test_containers_wrap_and_check_what_is_assigned():
     with pytest.raises(mr.InvalidTensorError, match="it is a list"):
         inputs["x"] = [1.0]
     assert (list(inputs.keys()), len(outputs)) == (["x"], 0)
+
+
+def test_memory_that_was_closed_is_refused_by_name(negate):
+    closed = mmap.mmap(-1, 8)
+    closed.close()
+    with pytest.raises(mr.InvalidTensorError, match=r"'x'.*closed"):
+        mr.ModelRunner(negate).execute({"x": closed})

@@ -119,8 +119,12 @@ def test_values_that_are_not_tensors_are_refused(build):
         popef.Model(build("(float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }"))
 
 
-def test_a_graph_that_cannot_load_gives_its_device_back(build):
-    with pytest.raises(mr.ModelFileError, match="NoSuchOp") as kept_alive:
-        mr.ModelRunner(build("(float[2] x) => (float[2] y) { y = NoSuchOp(x) }"))
+@pytest.mark.parametrize(
+    "opener, config", [(mr.ModelRunner, None), (mr.Session, mr.SessionConfig(mr.LaunchPolicy.Immediate))]
+)
+def test_a_graph_that_cannot_load_gives_its_device_back(build, opener, config):
+    # The traceback keeps the device alive, so the garbage collector cannot be what frees it.
+    with pytest.raises(mr.ModelFileError) as failure:
+        opener(build("(float[2] x) => (float[2] y) { y = NoSuchOp(x) }"), config)
     assert mr.DeviceManager().getDevice(2, constrains=mr.DeviceConstraints(kind="cpu")).getNumIPUs() == 2
-    assert kept_alive.traceback
+    failure.match("NoSuchOp")

@@ -123,13 +123,19 @@ def test_an_ipu_option_warns_at_the_callers_line(negate, option, value):
     assert runner.execute({"x": np.float32([[1, 2]])})["y"].tolist() == [[-1, -2]]
 
 
-def test_ipu_options_elsewhere_warn(negate):
-    with pytest.warns(mr.IpuOptionWarning, match="max_look_ahead"):
-        mr.Session(negate, mr.SessionConfig(max_look_ahead=1))
-    with pytest.warns(mr.IpuOptionWarning, match="tiles_per_ipu"):
-        mr.DeviceManager().createIpuModelDevice(mr.popef.Model(negate), 4)
-    with pytest.warns(mr.IpuOptionWarning, match="syncConfiguration"):
-        mr.DeviceManager().getDevice(1, mr.OptionFlags([("syncConfiguration", "intraReplicaAndAll")]))
+def test_ipu_options_elsewhere_warn_at_the_callers_line(negate):
+    manager, flags = mr.DeviceManager(), mr.OptionFlags([("syncConfiguration", "intraReplicaAndAll")])
+    on_cpu = mr.DeviceConstraints(kind="cpu")
+    for option, call in [
+        ("max_look_ahead", lambda: mr.Session(negate, mr.SessionConfig(max_look_ahead=1))),
+        ("tiles_per_ipu", lambda: manager.createIpuModelDevice(mr.popef.Model(negate), 4)),
+        ("tiles_per_ipu", lambda: manager.createSimulatorDevice(1, 4, 2)),
+        ("syncConfiguration", lambda: manager.getDevice(1, flags, constrains=on_cpu)),
+        ("syncConfiguration", lambda: manager.tryGetDevice(1, flags, constrains=on_cpu)),
+    ]:
+        with pytest.warns(mr.IpuOptionWarning, match=option) as caught:
+            call()
+        assert caught[0].filename == __file__
 
 
 def test_reading_a_model_loads_no_large_library(negate, tmp_path):

@@ -291,3 +291,19 @@ def test_predicates(scale, family, yes, no):
         (family.predAnchorsPolicies([mr.predicate_factory.AnchorWithPolicy(x, yes)]), [yes, no, no]),
     ]:
         assert list(map(predicate, anchors)) == expected
+
+
+def test_a_failed_reload_says_to_reload_and_can_be_repeated(negate, tmp_path):
+    path, target = tmp_path / "m.onnx", np.zeros_like(X)
+    path.write_bytes(negate)
+    session = started(path)
+    connect(session, x=X, y=target)
+    path.unlink()
+    with pytest.raises(mr.ModelFileError):
+        session.reload()
+    with pytest.raises(mr.StateError, match="call reload"):
+        session.runMainPrograms()
+    path.write_bytes(negate)
+    session.reload()
+    session.runMainPrograms()
+    assert target.tolist() == [[-1, -2]]
