@@ -3,10 +3,8 @@
 import os
 from pathlib import Path
 
-VARIABLE = "AMDINFER_CACHE_DIR"
-
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get(VARIABLE):
+    if chosen := os.environ.get("AMDINFER_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amdinfer-triton").absolute()

@@ -1,5 +1,9 @@
 """Errors whose text is written for the operator or the caller, and is shown without a traceback."""
 
+import importlib.util
+
+_PACKAGES = {"PIL": "pillow", "skimage": "scikit-image", "huggingface_hub": "huggingface-hub"}
+
 
 class ServerError(Exception):
     """The server cannot do what it was asked, for a reason that the message explains."""
@@ -18,3 +22,10 @@ class NotFound(InvalidRequest):
     """There is no such worker, model or model file."""
 
     kind = "not_found"
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Say how to install `extra` if one of its `modules` is absent. Nothing is imported."""
+    if missing := [_PACKAGES.get(name, name) for name in modules if importlib.util.find_spec(name) is None]:
+        command = f"pip install 'amdinfer-triton[{extra}]'"
+        raise ServerError(f"{purpose} needs {', '.join(missing)}; run: {command}")

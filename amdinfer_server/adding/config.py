@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2
 
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
-from amdinfer_server.repository.recipes import MAX_CONFIG_BYTES
+from amdinfer_server.repository.configs import MAX_CONFIG_BYTES
 
 
 def config_text(config: Mapping[str, Any], labels: Sequence[str]) -> str:

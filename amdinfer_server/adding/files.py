@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from amdinfer_server.cli.output import progress
+from amdinfer_server.cli.progress import progress
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 
 _ONNX_NAME = "model.onnx"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import posixpath
 import re
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from amdinfer_server.adding.files import data_names
 from amdinfer_server.demo import weights
-from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
+from amdinfer_server.errors import InvalidRequest, NotFound, ServerError, require_extra
 
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".ts", ".torchscript")
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
@@ -28,15 +27,13 @@ class Download:
 
 
 def is_name(source: str) -> bool:
-    """A mistyped path is no name, and so is never sent anywhere."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII)) and not source.lower().endswith(
-        MODEL_SUFFIXES
-    )
+    """A mistyped path that ends as a model file does is no name, and so is never sent anywhere."""
+    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) is not None
+    return has_the_form and not source.lower().endswith(MODEL_SUFFIXES)
 
 
 def fetch(name: str, filename: str | None, revision: str | None) -> Download:
-    if importlib.util.find_spec("huggingface_hub") is None:
-        raise ServerError(f"there is no file {name}; for Hugging Face: pip install 'amdinfer-triton[hub]'")
+    require_extra("hub", f"there is no file {name} here, and asking Hugging Face", "huggingface_hub")
     from huggingface_hub import hf_hub_download, list_repo_files, utils
 
     if not sys.stderr.isatty():

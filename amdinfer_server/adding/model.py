@@ -15,7 +15,7 @@ from amdinfer_server.adding.config import config_text
 from amdinfer_server.adding.draft import check_vacant, draft_folder
 from amdinfer_server.adding.files import copy_files, is_torchscript, onnx_files
 from amdinfer_server.bundled import blaming, import_bundled
-from amdinfer_server.cli.output import waiting
+from amdinfer_server.cli.progress import waiting
 from amdinfer_server.errors import InvalidRequest, NotFound
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.labels import class_count, read_labels

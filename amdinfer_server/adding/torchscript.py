@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from amdinfer_server.bundled import import_bundled
-from amdinfer_server.errors import InvalidRequest, ServerError
+from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.made_up import made_up
 from shm import dtypes
 from shm.model_config import config_type
@@ -22,8 +21,7 @@ _TRIAL_SIZES = ((2, 64), (3, 96))
 
 def tensors(file: Path, given: Sequence[tuple[tuple[int, ...], str]], batched: bool) -> dict[str, Any]:
     """The `input` and `output` lists of its config."""
-    if importlib.util.find_spec("torch") is None:
-        raise ServerError("a TorchScript model needs torch; run: pip install 'amdinfer-triton[torch]'")
+    require_extra("torch", "a TorchScript model", "torch")
     module = import_bundled("worker_kit.torchscript").load_script(file, "cpu")
     inputs = _inputs(module, given)
     first, second = (_run(module, inputs, *sizes) for sizes in _TRIAL_SIZES)

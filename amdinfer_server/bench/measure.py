@@ -13,7 +13,7 @@ import numpy as np
 
 from amdinfer_client import ModelNotFoundError, RequestRejectedError, TransportError
 from amdinfer_server.bench.workload import Workload
-from amdinfer_server.cli.output import progress
+from amdinfer_server.cli.progress import progress
 from amdinfer_server.errors import InvalidRequest
 
 _TURN_SECONDS = 0.25

@@ -22,8 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for module in pkgutil.iter_modules(commands.__path__):
-        if not module.name.startswith("_"):
-            importlib.import_module(f"{commands.__name__}.{module.name}").add_parser(subparsers)
+        importlib.import_module(f"{commands.__name__}.{module.name}").add_parser(subparsers)
     args = parser.parse_args(argv)
     if "run" in args:
         return run_command("amdinfer", lambda: args.run(args))

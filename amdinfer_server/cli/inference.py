@@ -17,7 +17,9 @@ from amdinfer_client._routing.route import SHARE_FROM_BYTES
 from amdinfer_server.cli import results
 from amdinfer_server.cli.arguments import request_parameters
 from amdinfer_server.cli.exits import BAD_USAGE
-from amdinfer_server.cli.output import progress, say, say_json, tensor_text
+from amdinfer_server.cli.output import say, say_json, tensor_text
+from amdinfer_server.cli.progress import progress
+from amdinfer_server.cli.saving import array_file
 from amdinfer_server.cli.served import declared_signature
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
@@ -38,14 +40,14 @@ class Inference:
         self._client, self._args = client, args
         self._signature = signature = declared_signature(client, args.model, args.model_version)
         self._requests = Requests(signature, args.inputs, pixels=args.pixels, fit=args.fit, bgr=args.bgr)
-        self._has_one_answer = len(self._requests.groups) == 1 and not signature.streaming
         self._text_outputs = {tensor.name for tensor in signature.outputs if tensor.is_text}
         self._labels = hints.hint(signature.config, hints.CLASS_NAMES).splitlines()
         self._label_file = args.labels
         if signature.streaming and args.transport not in ("auto", WIRE):
             raise InvalidRequest(f"'{args.model}' is streaming, and a stream always takes the wire")
         if args.output and args.output.suffix.lower() != ".npz":
-            is_one_array = self._has_one_answer and len(signature.outputs) == 1
+            has_one_answer = len(self._requests.groups) == 1 and not signature.streaming
+            is_one_array = has_one_answer and len(signature.outputs) == 1
             if args.output.suffix.lower() != ".npy" or not is_one_array:
                 raise InvalidRequest("--output must end in .npz, or in .npy for one request with one output")
 
@@ -54,7 +56,7 @@ class Inference:
         groups = self._requests.groups
         status = 0
         with (
-            results.saving(self._args.output) as save,
+            array_file(self._args.output) as save,
             progress(f"running {self._args.model}", total=len(groups), unit="request") as bar,
         ):
             for number, group in enumerate(groups):

@@ -1,13 +1,10 @@
-"""Results go to standard output; notes and progress go to standard error, progress only on a terminal."""
+"""Prints results on standard output, as text or as JSON."""
 
 from __future__ import annotations
 
 import json
-import logging
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -46,33 +43,17 @@ def tensor_text(described: dict[str, Any]) -> str:
     return f"{described['name']} {described['dtype']} {described['shape']}{optional}"
 
 
-@contextmanager
-def progress(label: str, **options: Any) -> Iterator[Any]:
-    """A tqdm bar that goes when the work is done."""
-    from tqdm import tqdm
-    from tqdm.contrib.logging import logging_redirect_tqdm
-
-    with (
-        tqdm(desc=label, disable=None, leave=False, **options) as bar,
-        logging_redirect_tqdm([logging.getLogger("amdinfer_server")] if not bar.disable else []),
-    ):
-        yield bar
+def tensor_lines(model: dict[str, Any]) -> list[str]:
+    return [f"  {side:<6}  {tensor_text(each)}" for side in ("input", "output") for each in model[f"{side}s"]]
 
 
-@contextmanager
-def waiting(label: str) -> Iterator[None]:
-    """A running clock, for work of unknown length."""
-    done = threading.Event()
-    with progress(label, bar_format="{desc} ... {elapsed}") as bar:
-
-        def tick() -> None:
-            while not done.wait(0.5):
-                bar.refresh()
-
-        ticker = threading.Thread(target=tick, daemon=True)
-        ticker.start()
-        try:
-            yield
-        finally:
-            done.set()
-            ticker.join()
+def model_text(model: dict[str, Any]) -> str:
+    """`model` is what `served.describe` gives."""
+    facts = ["ready" if model["ready"] else "NOT READY", model["backend"]]
+    if model["instances"] > 1:
+        facts.append(f"{model['instances']} instances")
+    if model["max_batch_size"]:
+        facts.append(f"batches of up to {model['max_batch_size']}")
+    if model["streaming"]:
+        facts.append("streaming")
+    return "\n".join([f"{model['name']}: {', '.join(facts)}", *tensor_lines(model)])

@@ -1,17 +1,12 @@
-"""Shows and saves a model's outputs."""
+"""Turns a model's outputs into rankings, JSON values and lines of text."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs.labels import class_count
 
 _SHOWN_ROWS = 32
@@ -61,39 +56,3 @@ def as_text(array: np.ndarray, is_text: bool, best: list[list[dict[str, Any]]]) 
             for each in row
         ]
     return [*lines, "..."] if len(best) > _SHOWN_ROWS else lines
-
-
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """`path` changes only if the block ends well. Opened before the work, it shows a bad path early."""
-    draft = path.with_name(f".amdinfer-{os.getpid()}.partial")
-    if path.is_dir():
-        raise InvalidRequest(f"{path} is a folder; name a file")
-    try:
-        stream = draft.open("wb")
-    except OSError as error:
-        raise InvalidRequest(f"cannot write {path}: {error.strerror}") from None
-    try:
-        with stream:
-            yield stream
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def saving(path: Path | None) -> Iterator[Callable[[Mapping[str, np.ndarray]], None]]:
-    """Yields a function that adds arrays to a .npz file, or writes the one array of a .npy file."""
-    if path is None:
-        yield lambda arrays: None
-        return
-    with whole_file(path) as stream, contextlib.ExitStack() as stack:
-        archive = stack.enter_context(zipfile.ZipFile(stream, "w")) if path.suffix.lower() == ".npz" else None
-
-        def save(arrays: Mapping[str, np.ndarray]) -> None:
-            for name, array in arrays.items():
-                member = archive.open(f"{name}.npy", "w", force_zip64=True) if archive else None
-                with member or contextlib.nullcontext(stream) as file:
-                    np.save(file, array.astype(bytes) if array.dtype.hasobject else array, allow_pickle=False)
-
-        yield save

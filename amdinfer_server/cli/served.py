@@ -8,7 +8,7 @@ from typing import Any
 from amdinfer_client import BadStatus, Client, ModelNotFoundError
 from amdinfer_client._routing.reference import Reference
 from amdinfer_client._routing.signature import Signature
-from amdinfer_server.cli.output import tensor_json, tensor_text
+from amdinfer_server.cli.output import tensor_json
 from amdinfer_server.errors import NotFound, ServerError
 from shm.spec import Tensor
 
@@ -61,18 +61,3 @@ def describe(client: Client, model: str) -> dict[str, Any]:
         "inputs": [tensor_json(tensor) for tensor in signature.inputs],
         "outputs": [tensor_json(tensor) for tensor in signature.outputs],
     }
-
-
-def tensor_lines(model: dict[str, Any]) -> list[str]:
-    return [f"  {side:<6}  {tensor_text(each)}" for side in ("input", "output") for each in model[f"{side}s"]]
-
-
-def as_text(model: dict[str, Any]) -> str:
-    facts = ["ready" if model["ready"] else "NOT READY", model["backend"]]
-    if model["instances"] > 1:
-        facts.append(f"{model['instances']} instances")
-    if model["max_batch_size"]:
-        facts.append(f"batches of up to {model['max_batch_size']}")
-    if model["streaming"]:
-        facts.append("streaming")
-    return "\n".join([f"{model['name']}: {', '.join(facts)}", *tensor_lines(model)])

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from amdinfer_server.demo.photos import SIDE
+
 INPUT = "pixel_values"
 OUTPUT = "logits"
-SIDE = 224
 _NORM_EPSILON = 1e-5
 
 

@@ -7,8 +7,7 @@ import json
 from pathlib import Path
 
 from amdinfer_server.cache import cache_folder
-from amdinfer_server.demo.extra import require
-from amdinfer_server.errors import ServerError
+from amdinfer_server.errors import ServerError, require_extra
 
 HUB_NAME = "microsoft/resnet-50"
 
@@ -19,7 +18,7 @@ def resnet50_onnx() -> Path:
     model = cache_folder() / "models" / "resnet50" / "model.onnx"
     if model.exists():
         return model
-    require("huggingface_hub", "safetensors")
+    require_extra("demo", "the demo", "huggingface_hub", "safetensors")
     try:
         model.parent.mkdir(parents=True, exist_ok=True)
         with model.with_name(".lock").open("w") as lock:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import warnings
 from dataclasses import dataclass, field
@@ -11,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amdinfer_server.demo.photos import read_photo
-from amdinfer_server.errors import InvalidRequest, ServerError
+from amdinfer_server.errors import InvalidRequest, require_extra
+from amdinfer_server.inputs.photos import IMAGENET_DEVIATION, IMAGENET_MEAN, read_photo
 from shm.spec import Tensor
 
 _SCALES: dict[str, tuple[Any, ...]] = {
-    "imagenet": tuple(np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32) * 255),
+    "imagenet": (IMAGENET_MEAN * 255, IMAGENET_DEVIATION * 255),
     "unit": (0, 255),
     "signed": (127.5, 127.5),
     "raw": (0, 1),
@@ -44,8 +43,7 @@ class ImageReader:
     _guessed: set[str] = field(default_factory=set)
 
     def read(self, path: Path, tensor: Tensor) -> np.ndarray:
-        if importlib.util.find_spec("PIL") is None:
-            raise ServerError("reading an image needs Pillow; run: pip install 'amdinfer-triton[image]'")
+        require_extra("image", "reading an image", "PIL")
         layout = _layout(tensor, path)
         scale = self._scale(tensor, layout)
         with warnings.catch_warnings():

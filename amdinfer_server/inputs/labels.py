@@ -41,13 +41,9 @@ def read_labels(file: Path, counts: Sequence[int]) -> list[str]:
 
 def _from_json(file: Path) -> list[str]:
     found = parse_json(read_limited(file), str(file))
-    if isinstance(found, dict):
-        by_index = found.get("id2label", found)
-        found = (
-            [by_index.get(str(index)) for index in range(len(by_index))] if isinstance(by_index, dict) else 0
-        )
-    # Keras writes each class as [id, name].
-    if isinstance(found, list):
+    if isinstance(found, dict) and isinstance(by_index := found.get("id2label", found), dict):
+        found = [by_index.get(str(index)) for index in range(len(by_index))]
+    if isinstance(found, list):  # Keras writes each class as [id, name].
         found = [label[-1] if isinstance(label, list) and label else label for label in found]
     if not isinstance(found, list) or not all(isinstance(label, str) and label.strip() for label in found):
         raise InvalidRequest(

@@ -14,6 +14,7 @@ from amdinfer_client._routing.signature import Signature
 from amdinfer_client._translation.shapes import fit_shape
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
+from amdinfer_server.inputs.casting import as_type
 from amdinfer_server.inputs.images import ImageReader
 from amdinfer_server.inputs.values import ImageFile, read_value
 from shm.spec import Tensor, describe
@@ -64,7 +65,7 @@ class Requests:
                 for name, part in self._by_name(value, arrays, argument).items():
                     self._put(arrays, self._input(name, argument), part, argument)
             elif tensor is None:
-                raise InvalidRequest(f"no input is left for {brief(argument)}; {self._takes()}")
+                raise InvalidRequest(f"no input is left for {brief(argument)}; {self._expected()}")
             else:
                 self._put(arrays, tensor, value, argument)
         return arrays
@@ -76,10 +77,7 @@ class Requests:
             return False
         if any(tensor.name.lower() == name.strip().lower() for tensor in self._signature.inputs):
             return True
-        takes_text = any(
-            tensor.is_text or tensor.dtype.hasobject for tensor in open_inputs(self._signature, {})
-        )
-        return not takes_text and "/" not in name
+        return "/" not in name and not any(map(_takes_text, open_inputs(self._signature, {})))
 
     def _by_name(self, found: dict[str, Any], taken: Arrays, source: str) -> Mapping[str, Any]:
         listed = found.get("inputs")
@@ -97,21 +95,18 @@ class Requests:
             tensor for tensor in inputs if tensor.name.lower() == name.strip().lower()
         ]
         if len(matches) != 1:
-            raise InvalidRequest(f"{brief(source)}: there is no input {name!r}; {self._takes()}")
+            raise InvalidRequest(f"{brief(source)}: there is no input {name!r}; {self._expected()}")
         return matches[0]
 
     def _put(self, arrays: Arrays, tensor: Tensor, value: Any, source: str) -> None:
         if tensor.name in arrays:
             raise InvalidRequest(f"the input '{tensor.name}' is given twice")
-        if isinstance(value, ImageFile):
-            is_text = tensor.is_text or tensor.dtype.hasobject
-            value = (
-                base64.b64encode(value.path.read_bytes())
-                if is_text
-                else self._images.read(value.path, tensor)
-            )
+        if isinstance(value, ImageFile) and _takes_text(tensor):
+            value = base64.b64encode(value.path.read_bytes())
+        elif isinstance(value, ImageFile):
+            value = self._images.read(value.path, tensor)
         try:
-            array = _as_type(value, tensor)
+            array = as_type(value, tensor)
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{brief(source)} cannot be the input {tensor}: {error}") from None
         fit = fit_shape(
@@ -123,7 +118,7 @@ class Requests:
             )
         arrays[tensor.name] = array.reshape(fit.shape)
 
-    def _takes(self) -> str:
+    def _expected(self) -> str:
         return f"'{self._signature.name}' takes {describe(self._signature.inputs)}"
 
 
@@ -152,7 +147,7 @@ def brief(argument: str) -> str:
 
 def _read_for(tensor: Tensor | None, argument: str) -> Any:
     """A text input takes the words themselves, such as a path on the server; @FILE reads a file."""
-    if tensor is None or not (tensor.is_text or tensor.dtype.hasobject) or argument == "-":
+    if tensor is None or not _takes_text(tensor) or argument == "-":
         return read_value(argument)
     return read_value(argument[1:]) if argument.startswith("@") else os.fsencode(argument)
 
@@ -168,26 +163,5 @@ def _v2_tensor(entry: dict[str, Any], source: str) -> tuple[str, Any]:
         ) from None
 
 
-def _as_type(value: Any, tensor: Tensor) -> np.ndarray:
-    """A float may be rounded to a narrower one; any other change of a value is refused."""
-    if tensor.dtype.hasobject:
-        items = np.array(value, object)
-        if not all(isinstance(item, str | bytes) for item in items.flat):
-            raise TypeError("it must be text")
-        return items
-    if tensor.is_text and isinstance(value, str | bytes):
-        return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise ValueError("its rows differ in length") from None
-    if array.dtype.kind not in "biuf":
-        raise TypeError("it holds more than real numbers, such as null, text or a number in quotes")
-    if array.dtype == tensor.dtype:
-        return array
-    with np.errstate(all="ignore"):
-        converted = array.astype(tensor.dtype)
-    changed = np.isfinite(converted) != np.isfinite(array) if tensor.dtype.kind == "f" else converted != array
-    if changed.any():
-        raise ValueError(f"{tensor.dtype} cannot hold {array[changed].flat[0]}")
-    return converted
+def _takes_text(tensor: Tensor) -> bool:
+    return tensor.is_text or tensor.dtype.hasobject

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
 from amdinfer_server.errors import InvalidRequest, NotFound
 from amdinfer_server.repository import dialect
-from amdinfer_server.repository.folders import CONFIG, config_file, fingerprint_of, versions
-from amdinfer_server.repository.names import check_name, is_valid_name, parameter_texts
+from amdinfer_server.repository.configs import amdinfer_config, check_triton_config, parse_triton, read_config
+from amdinfer_server.repository.folders import config_file, fingerprint_of, versions
+from amdinfer_server.repository.names import check_name, parameter_texts
 from amdinfer_server.triton.backends import PREFIX, worker_names
 
-MAX_CONFIG_BYTES = 1 << 20
 _AKS_WORKERS = ("aks", "aksdetect", "aksdetectstream")
 
 
@@ -79,7 +77,7 @@ class Recipe:
         return 2 if is_onnx else 1
 
     def _config(self) -> Any:
-        return _parse_triton(self.text)
+        return parse_triton(self.text)
 
 
 def worker_recipe(worker: object, parameters: Mapping[str, object]) -> Recipe:
@@ -93,14 +91,14 @@ def folder_recipe(folder: Path, parameters: Mapping[str, object]) -> Recipe:
     texts = parameter_texts(parameters)
     file, fingerprint = config_file(folder), hash(fingerprint_of(folder))
     try:
-        text, is_tidy = _read(file) if file else ("", True)
-        if (theirs := _amdinfer_config(text, folder)) is not None:
+        text, is_tidy = read_config(file) if file else ("", True)
+        if (theirs := amdinfer_config(text, folder)) is not None:
             texts = parameter_texts(dialect.load_parameters(theirs)) | texts
             texts.pop("share", None)
             return Recipe(
                 name.lower(), folder, _known_worker(texts.pop("worker")), texts, fingerprint=fingerprint
             )
-        _check_triton_config(_parse_triton(text), folder, texts)
+        check_triton_config(parse_triton(text), folder, texts)
     except InvalidRequest as error:
         raise type(error)(f"{file or folder}: {error}") from None
     return Recipe(name, folder, None, texts, text, is_tidy, fingerprint)
@@ -126,64 +124,3 @@ def _known_worker(worker: object) -> str:
     if name not in (known := worker_names()):
         raise NotFound(f"there is no worker '{name}'; the workers are {', '.join(known)}")
     return name
-
-
-def _read(file: Path) -> tuple[str, bool]:
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read it: {error.strerror}") from error
-    if len(content) > MAX_CONFIG_BYTES:
-        raise InvalidRequest(f"a config may hold at most {MAX_CONFIG_BYTES} bytes")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    # A comment would otherwise run on past a lone carriage return and swallow the lines after it.
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text, file.name == CONFIG and text.encode() == content.replace(b"\r\n", b"\n")
-
-
-def _parse_triton(text: str) -> Any:
-    # The Triton in use may be newer than this schema, so it is left to judge unknown fields.
-    return dialect.parse_message(text, model_config_pb2.ModelConfig(), skip_unknown=True)
-
-
-def _amdinfer_config(text: str, folder: Path) -> Any | None:
-    """The parsed config if it is in amdinfer's dialect, and None if it is in Triton's."""
-    # Both dialects know tensorflow_graphdef, but give its file different names.
-    if any((version / "model.graphdef").exists() for version in versions(folder)):
-        return None
-    try:
-        config = dialect.parse(text)
-    except InvalidRequest as fault:
-        try:
-            triton = _parse_triton(text)
-        except InvalidRequest:
-            if any(platform in text.lower() for platform in dialect.PLATFORMS):
-                raise fault from None
-            raise
-        if dialect.platform_of(triton) in dialect.PLATFORMS and not (triton.backend or triton.input):
-            raise
-        return None
-    is_theirs = config.inputs or config.outputs or dialect.platform_of(config) in dialect.PLATFORMS
-    return config if is_theirs else None
-
-
-def _check_triton_config(config: Any, folder: Path, parameters: Mapping[str, str]) -> None:
-    if not versions(folder):
-        raise NotFound(f"the model has no version folder; make {folder / '1'}")
-    if config.name not in ("", folder.name):
-        raise InvalidRequest(
-            f"its name is {config.name!r} and its folder's is '{folder.name}'; make them agree"
-        )
-    runs_on_python = config.backend in ("", "python", "onnxruntime") or config.backend.startswith(PREFIX)
-    if parameters and not runs_on_python:
-        raise InvalidRequest(
-            f"a load cannot set the parameters of a '{config.backend}' model; edit its config"
-        )
-    if runs_on_python:
-        # These reach the shell line that starts the model's process.
-        words = [*config.default_model_filename.split("/"), *(group.name for group in config.instance_group)]
-        for word in words:
-            if word and not is_valid_name(word):
-                check_name(word, "a model file or an instance group")

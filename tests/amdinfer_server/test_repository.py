@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from amdinfer_server.errors import InvalidRequest, NotFound
+from amdinfer_server.repository.configs import MAX_CONFIG_BYTES
 from amdinfer_server.repository.dialect import PLATFORMS
 from amdinfer_server.repository.folders import find_model
 from amdinfer_server.repository.monitor import QUIET_SECONDS, Monitor
 from amdinfer_server.repository.names import parameter_texts
-from amdinfer_server.repository.recipes import MAX_CONFIG_BYTES, folder_recipe, worker_recipe
+from amdinfer_server.repository.recipes import folder_recipe, worker_recipe
 from amdinfer_server.repository.view import View
 
 MNIST = """name: "mnist"

@@ -6,7 +6,7 @@ import argparse
 import shlex
 
 from amdinfer_server.cli import arguments
-from amdinfer_server.cli.output import say, say_json, tensor_json
+from amdinfer_server.cli.output import say, say_json, tensor_json, tensor_lines
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -66,7 +66,6 @@ def _input(text: str) -> tuple[tuple[int, ...], str]:
 
 def run(args: argparse.Namespace) -> None:
     from amdinfer_server.adding import Wishes, add_model
-    from amdinfer_server.cli.served import tensor_lines
 
     wishes = Wishes(
         name=args.name,
@@ -92,6 +91,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         say_json(model)
         return
-    folder = "" if str(args.repository) == arguments.DEFAULT_REPOSITORY else shlex.quote(str(args.repository))
+    serve = ["amdinfer", "serve"]
+    if str(args.repository) != arguments.DEFAULT_REPOSITORY:
+        serve.append(str(args.repository))
     say("\n".join([f"added {model['name']} in {added.folder}", *tensor_lines(model)]))
-    say(f"next: `{f'amdinfer serve {folder}'.strip()}`, or `amdinfer load {model['name']}` if it is running")
+    say(f"next: `{shlex.join(serve)}`, or `amdinfer load {model['name']}` if it is running")

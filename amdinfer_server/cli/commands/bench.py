@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
 from dataclasses import asdict
 from typing import Any
 
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.exits import FAILED
 from amdinfer_server.cli.output import say, say_json, table, tensor_text
-from amdinfer_server.errors import InvalidRequest, ServerError
+from amdinfer_server.errors import InvalidRequest, ServerError, require_extra
 
 MAX_CONCURRENCY = 256
 _PLOT_FORMATS = ("png", "svg", "pdf")
@@ -68,7 +67,7 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 def run(args: argparse.Namespace) -> int:
     from amdinfer_server.bench.measure import measure
     from amdinfer_server.bench.workload import Workload, fill_inputs
-    from amdinfer_server.cli.results import whole_file
+    from amdinfer_server.cli.saving import whole_file
     from amdinfer_server.cli.served import declared_signature
     from amdinfer_server.inputs.request import Requests
 
@@ -109,8 +108,8 @@ def _check(args: argparse.Namespace) -> None:
         raise InvalidRequest(f"--concurrency can be up to {MAX_CONCURRENCY}, not {args.concurrency}")
     if args.plot and args.plot.suffix[1:].lower() not in _PLOT_FORMATS:
         raise InvalidRequest(f"--plot must end in .{', .'.join(_PLOT_FORMATS)}")
-    if args.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ServerError("a plot needs matplotlib; run: pip install 'amdinfer-triton[plot]'")
+    if args.plot:
+        require_extra("plot", "a plot", "matplotlib")
 
 
 def _title(report: dict[str, Any]) -> str:

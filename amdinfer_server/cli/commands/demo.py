@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
-from pathlib import Path
 
+from amdinfer_server.cli import arguments
 from amdinfer_server.cli.exits import BAD_USAGE
-from amdinfer_server.errors import InvalidRequest, NotFound
+from amdinfer_server.cli.output import say
+from amdinfer_server.errors import InvalidRequest, NotFound, require_extra
 
 log = logging.getLogger(__name__)
 
@@ -20,33 +20,31 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         description="Start Triton with microsoft/resnet-50 and print the top labels of each photo. "
         "The first run downloads the model (100 MB) from Hugging Face.",
     )
-    parser.add_argument("photos", nargs="*", type=Path, metavar="PHOTO", help="default: six sample photos")
-    parser.add_argument("--top", type=int, default=3, metavar="N", help="labels for each photo (default: 3)")
-    parser.add_argument(
+    add = parser.add_argument
+    add("photos", nargs="*", type=arguments.path, metavar="PHOTO", help="default: six sample photos")
+    add("--top", type=arguments.count, default=3, metavar="N", help="labels for each photo (default: 3)")
+    add(
         "--transport",
-        choices=["auto", "wire", "triton-shm", "reference", "lane"],
+        choices=["auto", *arguments.TRANSPORTS],
         default="auto",
         help="how the pixels travel (default: the fastest way)",
     )
-    parser.add_argument("--download-only", action="store_true", help="print the ONNX file's path and exit")
+    add("--download-only", action="store_true", help="print the ONNX file's path and exit")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from amdinfer_server.demo import resnet50_onnx, sample_photos
     from amdinfer_server.demo.classify import running_classifier
-    from amdinfer_server.demo.extra import require
 
     if args.download_only:
         print(resnet50_onnx())
         return 0
-    if args.top < 1:
-        raise InvalidRequest(f"--top must be 1 or more, not {args.top}")
-    require("PIL")
+    require_extra("demo", "the demo", "PIL")
     photos = args.photos or sample_photos()
     if missing := [str(photo) for photo in photos if not photo.exists()]:
         raise NotFound(f"there is no file {', '.join(missing)}")
-    resnet50_onnx()
+    resnet50_onnx()  # Any download comes before the news of the start.
 
     log.info("starting Triton with ResNet-50")
     status = 0
@@ -58,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
                 log.error("error: %s", error)
                 status = BAD_USAGE
                 continue
-            name = os.fsencode(photo if args.photos else photo.name).decode(errors="replace")
-            print(f"{name}  (transport: {found.transport}, {found.seconds * 1000:.1f} ms)")
+            name = photo if args.photos else photo.name
+            say(f"{name}  (transport: {found.transport}, {found.seconds * 1000:.1f} ms)")
             for label, probability in found.ranking[: args.top]:
-                print(f"  {probability:6.1%}  {label}", flush=True)
+                say(f"  {probability:6.1%}  {label}")
     return status

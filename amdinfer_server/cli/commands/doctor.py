@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.exits import FAILED, UNREACHABLE
-from amdinfer_server.cli.output import say, say_json, waiting
+from amdinfer_server.cli.output import say, say_json
+from amdinfer_server.cli.progress import waiting
 
 if TYPE_CHECKING:
     from amdinfer_server.doctor import Finding

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 
-from amdinfer_server.errors import InvalidRequest, ServerError
+from amdinfer_server.cli import arguments
+from amdinfer_server.errors import InvalidRequest, require_extra
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -20,7 +20,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add(
         "--server",
-        default="127.0.0.1:8000",
+        default=arguments.DEFAULT_SERVER,
         metavar="HOST:PORT",
         help="the server's HTTP port, or grpc://HOST:PORT (default: %(default)s)",
     )
@@ -45,7 +45,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     add(
         "--timeout",
-        type=float,
+        type=arguments.seconds,
         default=600,
         metavar="SECONDS",
         help="how long to wait for each answer of the server (default: %(default)s)",
@@ -60,8 +60,7 @@ def run(args: argparse.Namespace) -> None:
         raise InvalidRequest(f"--port must be from 0 to 65535, not {args.port}")
     if not 1 <= args.max_body_mb <= 2047:
         raise InvalidRequest(f"--max-body-mb must be from 1 to 2047, not {args.max_body_mb}")
-    if importlib.util.find_spec("aiohttp") is None:
-        raise ServerError("the gateway needs aiohttp; install it, or this package's 'gateway' extra")
+    require_extra("gateway", "the gateway", "aiohttp")
     from amdinfer_server.gateway.app import Options, serve
     from amdinfer_server.supervisor.options import read_api_key
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from amdinfer_server.cli import arguments
-from amdinfer_server.cli.output import say, say_json, waiting
+from amdinfer_server.cli.output import model_text, say, say_json
+from amdinfer_server.cli.progress import waiting
 from amdinfer_server.errors import NotFound
 
 
@@ -28,7 +29,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from amdinfer_client import ModelNotFoundError
-    from amdinfer_server.cli.served import as_text, describe
+    from amdinfer_server.cli.served import describe
     from amdinfer_server.triton.backends import worker_names
 
     with arguments.connect(args) as client:
@@ -44,4 +45,4 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         say_json(model)
     else:
-        say(as_text(model))
+        say(model_text(model))

@@ -6,7 +6,7 @@ import argparse
 import contextlib
 
 from amdinfer_server.cli import arguments
-from amdinfer_server.cli.output import say, say_json
+from amdinfer_server.cli.output import model_text, say, say_json
 from amdinfer_server.errors import NotFound
 
 
@@ -25,7 +25,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from amdinfer_server.cli.served import as_text, describe
+    from amdinfer_server.cli.served import describe
 
     with arguments.connect(args) as client:
         models = [describe(client, name) for name in args.models]
@@ -36,4 +36,4 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         say_json({"models": models})
     else:
-        say("\n".join(map(as_text, models)) or "no models are loaded")
+        say("\n".join(map(model_text, models)) or "no models are loaded")

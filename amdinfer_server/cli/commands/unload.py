@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from amdinfer_server.cli import arguments
-from amdinfer_server.cli.output import say, say_json, waiting
+from amdinfer_server.cli.output import say, say_json
+from amdinfer_server.cli.progress import waiting
 from amdinfer_server.errors import ServerError
 
 
