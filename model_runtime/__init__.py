@@ -1,8 +1,10 @@
 """Graphcore's model_runtime API, running ONNX models on CPUs and GPUs in the caller's own memory."""
 
 from model_runtime import popef, predicate_factory, ring_size_multiplier_factory
+from model_runtime._data_desc import DataDesc
+from model_runtime._device_manager import DeviceManager
 from model_runtime._device_options import DeviceConstraints, DeviceWaitConfig, DeviceWaitStrategy, OptionFlags
-from model_runtime._devices import Device, DeviceManager, ReplicaIdToDevice
+from model_runtime._devices import Device, ReplicaIdToDevice
 from model_runtime._errors import (
     DeviceFaultError,
     DeviceUnavailableError,
@@ -44,7 +46,7 @@ from model_runtime._ring_buffer import (
     SpscRingBuffer,
 )
 from model_runtime._runner import ModelRunner
-from model_runtime._runner_config import DataDesc, ModelRunnerConfig
+from model_runtime._runner_config import ModelRunnerConfig
 from model_runtime._session import Session
 from model_runtime._session_config import HandlerType, LaunchPolicy, SessionConfig
 

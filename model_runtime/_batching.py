@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from model_runtime._arrays import Array, overlap
-from model_runtime._contract import Feeds, Targets, memory_of
-from model_runtime._cuda import CudaArray
+from model_runtime._contract import Feeds, Targets, memory_of, uses_gpu_memory
 from model_runtime._engine import deliver
 from model_runtime._errors import ExecutionError, InvalidTensorError
 from model_runtime._futures import Outcome
@@ -25,6 +24,7 @@ class Request:
     targets: Targets
     outcome: Outcome
     rows: int = 1
+    """What it counts as in the queue: its real rows only if it has a `merge_key`."""
     merge_key: object = None
     """Requests with equal keys can share a batch. With None, the request runs whole and alone."""
     arrived: float = 0.0
@@ -39,6 +39,10 @@ class Piece:
     request: Request
     start: int
     stop: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 class Batching:
@@ -81,7 +85,7 @@ class Batching:
         count = next(iter(rows.values()))
         if any(other != count for other in rows.values()):
             raise InvalidTensorError(f"the inputs differ in their rows along batching_dim: {rows}")
-        on_gpu = any(isinstance(a, CudaArray) for a in (*request.feeds.values(), *request.targets.values()))
+        on_gpu = uses_gpu_memory(request.feeds, request.targets)
         if on_gpu and self.fixed and count != self.size:
             raise InvalidTensorError(
                 f"GPU arrays are not split or padded: give {self.size} rows, not {count}"
@@ -99,7 +103,7 @@ class Batching:
     def is_whole_batch(self, piece: Piece) -> bool:
         """Whether this piece, alone, is its entire request and needs no padding."""
         rows = piece.request.rows
-        return piece.stop - piece.start == rows and (rows == self.size or not self.fixed)
+        return piece.rows == rows and (rows == self.size or not self.fixed)
 
     def run(self, pieces: Sequence[Piece], run: Run) -> None:
         """Run one batch. If it fails, its pieces run again one by one, so that only the culprit fails."""
@@ -114,7 +118,7 @@ class Batching:
             return
         first = 0
         for piece in pieces:
-            last = first + piece.stop - piece.start
+            last = first + piece.rows
             try:
                 self._store(piece, {name: self._rows(array, first, last) for name, array in outputs.items()})
             except Exception as error:
@@ -125,7 +129,7 @@ class Batching:
         for piece in pieces:
             if piece.start == 0 and piece.stop < piece.request.rows:
                 _copy_overlapped_inputs(piece.request)
-        count = sum(piece.stop - piece.start for piece in pieces)
+        count = sum(piece.rows for piece in pieces)
         total = self.size if self.fixed else count
         feeds: Feeds = {}
         for name, sample in pieces[0].request.feeds.items():

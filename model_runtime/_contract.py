@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from model_runtime._arrays import Array, RawBytes, as_array, flat_bytes, is_writable, overlap
+from model_runtime._cuda import CudaArray
 from model_runtime._errors import InvalidTensorError
 from model_runtime._memory import InputMemoryView, OutputMemoryView
 from model_runtime._tensor_spec import Axes, TensorSpec, fits, is_fixed, substitute
@@ -33,6 +34,15 @@ def memory_of(target: Array | Room) -> Array:
     return target.memory if isinstance(target, Room) else target
 
 
+def uses_gpu_memory(feeds: Feeds, targets: Targets) -> bool:
+    return any(type(array) is CudaArray for array in (*feeds.values(), *targets.values()))
+
+
+def snapshot(feeds: Feeds) -> Feeds:
+    """Copy the host arrays, so that the caller may change them. GPU arrays are kept as they are."""
+    return {name: array.copy() if isinstance(array, np.ndarray) else array for name, array in feeds.items()}
+
+
 class Contract:
     """The tensors that a caller must and may give.
 
@@ -53,7 +63,7 @@ class Contract:
         self.outputs = {spec.name: spec for spec in outputs}
         self._required = frozenset(spec.name for spec in inputs)
         self._strict = strict
-        self._passed: dict[str, tuple[np.dtype, set[tuple[int, ...]]]] = {
+        self._accepted: dict[str, tuple[np.dtype, set[tuple[int, ...]]]] = {
             name: (spec.dtype, set()) for name, spec in self.inputs.items() if not spec.dtype.hasobject
         }
         self._output_dtypes = {spec.name: spec.dtype for spec in outputs}
@@ -68,12 +78,12 @@ class Contract:
         feeds: Feeds = {}
         key: tuple[object, ...] = ()
         for name, array in inputs.items():
-            passed = self._passed.get(name)
+            accepted = self._accepted.get(name)
             if not (
-                passed
+                accepted
                 and type(array) is np.ndarray
-                and array.dtype == passed[0]
-                and array.shape in passed[1]
+                and array.dtype == accepted[0]
+                and array.shape in accepted[1]
                 and array.flags.c_contiguous
             ):
                 array = self.check_input(name, array)
@@ -110,8 +120,8 @@ class Contract:
             array = self._conform(array, spec.dtype, spec.shape)
         except InvalidTensorError as error:
             raise InvalidTensorError(f"input {spec} is refused: {error}") from error.__cause__
-        if name in self._passed and len(self._passed[name][1]) < _REMEMBERED_SHAPES:
-            self._passed[name][1].add(array.shape)
+        if name in self._accepted and len(self._accepted[name][1]) < _REMEMBERED_SHAPES:
+            self._accepted[name][1].add(array.shape)
         return array
 
     def check_output(

@@ -12,7 +12,7 @@ import numpy as np
 
 from model_runtime import _cuda
 from model_runtime._arrays import Array, address_of, at_address, overlap
-from model_runtime._contract import Feeds, Room, Targets
+from model_runtime._contract import Feeds, Room, Targets, uses_gpu_memory
 from model_runtime._cuda import CudaArray
 from model_runtime._devices import Device
 from model_runtime._errors import (
@@ -65,7 +65,7 @@ class Engine:
         self._has_strings = any(spec.dtype.hasobject for spec in specs)
         self._outputs = {spec.name: spec for spec in model.outputs}
         self._output_names = list(self._outputs)
-        self._input_count = len(model.inputs)
+        self._input_names = {spec.name for spec in model.inputs}
         # For an output that is also an input, ONNX Runtime writes nothing and hands back the input.
         self._passed_through = {spec.name for spec in (*model.inputs, *model.weights)} & self._outputs.keys()
         self.run_options: Any = None
@@ -74,15 +74,13 @@ class Engine:
     def set_constants(self, constants: Feeds) -> None:
         """Give inputs the values that every later run uses. Not to be called during a run."""
         self._constants = constants
-        self._usual_feed_count = self._input_count - sum(
-            meta.name in constants for meta in self._wrapper.get_inputs()
-        )
+        self._usual_feed_count = len(self._input_names - constants.keys())
         self._idle_bindings: list[Any] = []
         self._always_bind = bool(self._not_native or (constants and self._accelerated))
 
     def run(self, feeds: Feeds, targets: Targets) -> dict[str, Array]:
         """Return every output; those in `targets` are written there."""
-        gpu_output = self._gpu_id is not None and self._uses_gpu_memory(feeds, targets)
+        gpu_output = self._gpu_id is not None and uses_gpu_memory(feeds, targets)
         try:
             if (targets or gpu_output or self._always_bind) and not self._has_strings:
                 return self._run_bound(feeds, targets, gpu_output)
@@ -184,9 +182,6 @@ class Engine:
         if spec.name in self._not_native or spec.name in self._passed_through:
             return at_address(value.data_ptr(), nbytes, False, value).view(spec.dtype).reshape(shape).copy()
         return value.numpy()  # type: ignore[no-any-return,unused-ignore]
-
-    def _uses_gpu_memory(self, feeds: Feeds, targets: Targets) -> bool:
-        return any(type(array) is CudaArray for array in (*feeds.values(), *targets.values()))
 
     def _device_of(self, name: str, array: Array) -> Any:
         if not isinstance(array, CudaArray):

@@ -7,7 +7,7 @@ import threading
 
 from model_runtime._arrays import Array
 from model_runtime._contract import Feeds, Targets
-from model_runtime._devices import Device, shared_device
+from model_runtime._devices import Device, detached_error, shared_device
 from model_runtime._engine import Engine
 from model_runtime._errors import DeviceFaultError, StateError
 from model_runtime._runner_config import ModelRunnerConfig
@@ -37,7 +37,7 @@ class Replica:
     def run(self, feeds: Feeds, targets: Targets) -> dict[str, Array]:
         engine = self._engine or self._load()
         if not self.device.attached:
-            raise StateError(f"{self.device!r} has been detached; attach it again to run this model")
+            raise detached_error(self.device)
         try:
             if self._turn is None:
                 return engine.run(feeds, targets)

@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from model_runtime._capi import Capsule
-from model_runtime._device_options import Duration, seconds
+from model_runtime._durations import Duration, seconds
 from model_runtime._errors import StateError
 from model_runtime._memory import TensorMemory
 

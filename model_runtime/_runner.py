@@ -9,20 +9,14 @@ from typing import Any
 import numpy as np
 
 from model_runtime._batching import Batching
-from model_runtime._contract import Contract, Feeds
+from model_runtime._contract import Contract, Feeds, snapshot
 from model_runtime._cuda import CudaArray
+from model_runtime._data_desc import DataDesc, describe
 from model_runtime._errors import InvalidTensorError, warn_changed_ipu_options
 from model_runtime._futures import futures_for
 from model_runtime._memory import InputMemoryView, OutputMemory, TensorMemory
 from model_runtime._replica import Replica
-from model_runtime._runner_config import (
-    IPU_ONLY,
-    NO_BATCHING,
-    DataDesc,
-    ModelRunnerConfig,
-    check_config,
-    describe,
-)
+from model_runtime._runner_config import IPU_ONLY, NO_BATCHING, ModelRunnerConfig, check_config
 from model_runtime._scheduler import Scheduler
 from model_runtime.popef import Model, ModelSource, as_model
 
@@ -169,5 +163,4 @@ class ModelRunner:
 
 def _freeze(model: Model, config: ModelRunnerConfig) -> Feeds:
     contract = Contract((*model.inputs, *model.weights), (), strict=config.validate_io_params)
-    arrays = {name: contract.check_input(name, data) for name, data in config.frozen_inputs.items()}
-    return {name: array.copy() if isinstance(array, np.ndarray) else array for name, array in arrays.items()}
+    return snapshot({name: contract.check_input(name, data) for name, data in config.frozen_inputs.items()})

@@ -1,20 +1,17 @@
-"""The options of a `ModelRunner`, and how it describes its tensors."""
+"""The options of a `ModelRunner`."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
-
-from model_runtime._device_options import DeviceWaitConfig, Duration
+from model_runtime._device_options import DeviceWaitConfig
 from model_runtime._devices import Device, ReplicaIdToDevice
+from model_runtime._durations import Duration
 from model_runtime._memory import InputMemoryView, ReplicaIdToOutputMemoryView
 from model_runtime._providers import OnnxOptions
-from model_runtime._tensor_spec import Axes, DataType, TensorSpec, nominal_shape, popefTypeToNumpyDType
 
 NO_BATCHING = 0xFFFFFFFF
 _UNLIMITED = 2**63 - 1
@@ -73,43 +70,3 @@ def check_config(config: ModelRunnerConfig) -> None:
             "replica_to_save_programs_outputs would never be written, as an ONNX model has no state to "
             "save; make those tensors outputs of the model"
         )
-
-
-class DataDesc:
-    """A tensor of the model. In `shape`, an axis that varies counts as 1; `declared_shape` names it."""
-
-    def __init__(
-        self,
-        name: str,
-        size_in_bytes: int,
-        shape: Sequence[int],
-        data_type: DataType,
-        popef_contains_tensor_data: bool = False,
-    ) -> None:
-        self.name = name
-        self.size_in_bytes = size_in_bytes
-        self._shape = tuple(shape)
-        self.declared_shape: Axes | None = self._shape
-        self.data_type = data_type
-        self.popef_contains_tensor_data = popef_contains_tensor_data
-
-    @property
-    def shape(self) -> list[int]:
-        """A new list each time, which the caller may edit."""
-        return list(self._shape)
-
-    def numpy_data_type(self) -> np.dtype:
-        return popefTypeToNumpyDType(self.data_type)
-
-    def __repr__(self) -> str:
-        return (
-            f"DataDesc(name={self.name!r}, size_in_bytes={self.size_in_bytes}, shape={self.shape}, "
-            f"data_type={self.data_type}, popef_contains_tensor_data={self.popef_contains_tensor_data})"
-        )
-
-
-def describe(spec: TensorSpec, *, stored: bool = False) -> DataDesc:
-    shape = nominal_shape(spec.shape)
-    description = DataDesc(spec.name, math.prod(shape) * spec.dtype.itemsize, shape, spec.data_type, stored)
-    description.declared_shape = spec.shape
-    return description

@@ -11,7 +11,7 @@ from collections import deque
 from model_runtime._arrays import Array
 from model_runtime._batching import Batching, Piece, Request, Run
 from model_runtime._contract import Feeds, Targets
-from model_runtime._device_options import seconds
+from model_runtime._durations import seconds
 from model_runtime._errors import StateError
 from model_runtime._futures import Outcome
 from model_runtime._runner_config import ModelRunnerConfig
@@ -95,7 +95,7 @@ class Scheduler:
 
     def _run_batch(self, pieces: list[Piece]) -> None:
         run = self._run_and_expect_more if self._batching else self._run
-        self._expected_rows = sum(piece.stop - piece.start for piece in pieces)
+        self._expected_rows = sum(piece.rows for piece in pieces)
         request = pieces[0].request
         fits_as_it_is = len(pieces) == 1 and self._batching and self._batching.is_whole_batch(pieces[0])
         if self._batching and request.merge_key is not None and not fits_as_it_is:
@@ -151,7 +151,7 @@ class Scheduler:
     def _take(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             piece.request.rows_taken = piece.stop
-            self._queued_rows -= piece.stop - piece.start
+            self._queued_rows -= piece.rows
             if piece.stop == piece.request.rows:
                 self._queue.remove(piece.request)
         self._has_room.notify_all()

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
-
 from model_runtime._arrays import Array
-from model_runtime._contract import Contract, Feeds
-from model_runtime._device_options import Duration
-from model_runtime._devices import Device, shared_device
+from model_runtime._capi import Capsule
+from model_runtime._contract import Contract, snapshot
+from model_runtime._devices import Device, detached_error, shared_device
+from model_runtime._durations import Duration
 from model_runtime._engine import Engine
 from model_runtime._errors import ExecutionError, StateError, warn_changed_ipu_options
 from model_runtime._policies import AnchorCallbackPolicy, PopefDataUsagePolicy
@@ -133,20 +132,23 @@ class Session:
         if isinstance(data, str):
             if not callable(name):
                 raise TypeError(f"the callback for '{data}' is not callable")
-            anchors = self._find(self._user_anchors, data)
-            # A name that is both an input and an output means the input here.
-            port = (
-                InputCallbackPort(anchors[0].spec, name) if anchors[0].isInput() else OutputCallbackPort(name)
-            )
-            self._ports[anchors[0]] = port
-            return
-        if not isinstance(handler_type, HandlerType):
+            self._connect_callback(data, name)
+        elif isinstance(handler_type, HandlerType):
+            self._connect_array(data, name, reading=handler_type is HandlerType.Input)
+        else:
             raise TypeError(
                 "with an array, give the anchor's name and HandlerType.Input or HandlerType.Output"
             )
-        reading = handler_type is HandlerType.Input
+
+    def _connect_callback(self, name: str, callback: Callable[[Capsule], None]) -> None:
+        anchor = _named(self._user_anchors, name)  # the input, if an output has the same name
+        self._ports[anchor] = (
+            InputCallbackPort(anchor.spec, callback) if anchor.isInput() else OutputCallbackPort(callback)
+        )
+
+    def _connect_array(self, data: Any, name: str, *, reading: bool) -> None:
         candidates = self.getUserInputAnchors() if reading else self.getUserOutputAnchors()
-        anchors = self._find(candidates, name) if name else candidates
+        anchors = [_named(candidates, name)] if name else candidates
         for anchor in anchors:
             contract = self._contract_of(anchor)
             (contract.check_input if reading else contract.check_output)(anchor.name(), data)
@@ -226,7 +228,7 @@ class Session:
             if self._stopped or self._engine is None:
                 raise StateError("this session has been stopped; call reload to run it again")
             if not self._device.attached:
-                raise StateError(f"{self._device!r} has been detached; attach it again to run this model")
+                raise detached_error(self._device)
             try:
                 for program in programs:
                     self._run(program, self._engine)
@@ -236,10 +238,8 @@ class Session:
 
     def _run(self, program: int, engine: Engine) -> None:
         def load(inputs: Memory, outputs: Memory) -> dict[str, Array]:
-            weights: Feeds = self._contracts[_LOAD].check(inputs, None)[0]
-            engine.set_constants(
-                {n: a.copy() if isinstance(a, np.ndarray) else a for n, a in weights.items()}
-            )
+            weights, _ = self._contracts[_LOAD].check(inputs, None)
+            engine.set_constants(snapshot(weights))
             self._weights_loaded = True
             return {}
 
@@ -264,15 +264,6 @@ class Session:
     def _contract_of(self, anchor: Anchor) -> Contract:
         return self._contracts[anchor.programs()[0]]
 
-    def _find(self, anchors: list[Anchor], name: str) -> list[Anchor]:
-        found = [anchor for anchor in anchors if anchor.name() == name]
-        if not found:
-            raise ValueError(
-                f"'{name}' is not among the user anchors {[anchor.name() for anchor in anchors]}. A weight "
-                "becomes one through SessionConfig.pred_tensor_data"
-            )
-        return found
-
     def __enter__(self) -> Session:
         return self
 
@@ -281,6 +272,16 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session({self._model!r}, device={self._device!r})"
+
+
+def _named(anchors: list[Anchor], name: str) -> Anchor:
+    for anchor in anchors:
+        if anchor.name() == name:
+            return anchor
+    raise ValueError(
+        f"'{name}' is not among the user anchors {[anchor.name() for anchor in anchors]}. A weight "
+        "becomes one through SessionConfig.pred_tensor_data"
+    )
 
 
 def _no_device() -> StateError:

@@ -297,7 +297,9 @@ def test_onnx_options_reach_the_session(negate):
     with pytest.raises(ValueError, match="choose from auto, cpu, cuda"):
         mr.OnnxOptions("tpu")
     options = mr.OnnxOptions("cpu", threads=1, optimization="none")
-    assert mr.ModelRunner(negate, mr.ModelRunnerConfig(onnx=options)).execute({"x": A})["y"][0, 0] == -1
+    runner = mr.ModelRunner(negate, mr.ModelRunnerConfig(onnx=options))
+    settings = runner._replicas[0]._engine._wrapper.get_session_options()
+    assert (settings.intra_op_num_threads, settings.graph_optimization_level.name) == (1, "ORT_DISABLE_ALL")
     options = mr.OnnxOptions("cpu", session_config={"session.disable_cpu_ep_fallback": "1"})
     with pytest.raises(mr.ModelFileError, match="fallback"):
         mr.ModelRunner(negate, mr.ModelRunnerConfig(onnx=options))
