@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shm.wrappers.arrays import import_cupy, on_host
 from shm.wrappers.buffer import Buffer
-from shm.wrappers.conversion import import_cupy, on_host
 
 # An IPC handle exposes the driver's whole block, so a smaller size would share it with other data.
 _DRIVER_BLOCK = 2 << 20

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shm.named import NamedRegion
+from shm.wrappers.arrays import on_host
 from shm.wrappers.buffer import Buffer
-from shm.wrappers.conversion import on_host
 
 
 class HostBuffer(Buffer):

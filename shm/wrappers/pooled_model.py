@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shm.wrappers.conversion import array_for, import_cupy
+from shm.wrappers.arrays import array_for, import_cupy
 from shm.wrappers.devices import BufferFactory, buffer_factory
 from shm.wrappers.inout import config_for, row_limit
 from shm.wrappers.pool import DEFAULT_SIZE, ResourcePool

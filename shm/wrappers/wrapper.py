@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from shm.dtypes import BY_TRITON_NAME
+from shm.wrappers.arrays import array_for, import_cupy, on_host
 from shm.wrappers.buffer import Buffer
-from shm.wrappers.conversion import array_for, check_conversion, import_cupy, on_host
+from shm.wrappers.conversion import check_conversion
 from shm.wrappers.devices import BufferFactory, buffer_factory
 from shm.wrappers.host_buffer import HostBuffer
 from shm.wrappers.inout import TritonInOut, lay_out

@@ -11,17 +11,12 @@ import pytest
 from shm.dtypes import TRITON_NAMES
 from shm.wrappers import CudaBuffer, XrtBuffer
 from shm.wrappers.devices import buffer_factory
-from tests.support.buffers import KINDS, memory_of, to_host
+from shm.xrt import XrtError
+from tests.support.buffers import to_host
 from tests.support.xrt import open_device, using
 
 PAGE = mmap.PAGESIZE
 NUMBERS = np.arange(1, 7, dtype=np.float32)
-
-
-@pytest.fixture(params=KINDS)
-def memory(request):
-    with memory_of(request.param) as memory:
-        yield memory
 
 
 @pytest.fixture
@@ -112,7 +107,10 @@ def test_xrts_mapped_address_is_the_region_that_triton_opens():
 
 def test_an_xrt_device_by_name_is_opened_and_closed_with_the_buffer():
     with using("double-c"), buffer_factory("xrt:0")(16) as buffer:
+        card = buffer.pointer(0, 16).device
         assert buffer.device == "xrt:0"
+    with pytest.raises(XrtError, match="the device is closed"):
+        card.allocate(16, 0)
 
 
 def test_an_unknown_device_lists_the_known_ones():

@@ -25,7 +25,7 @@ from shm.wrappers import (
     ShmInputWrapper,
     TritonInOut,
 )
-from tests.support.buffers import KINDS, memory_of, to_host
+from tests.support.buffers import memory_of, to_host
 from tests.support.plain_models import write_plain_models
 from tests.support.triton import RunningServer, free_port, wait_until
 from tests.support.xrt import open_device
@@ -58,12 +58,6 @@ def client(request, server, grpc):
     else:
         with tritonclient.http.InferenceServerClient(server.http) as client:
             yield client
-
-
-@pytest.fixture(params=KINDS)
-def memory(request):
-    with memory_of(request.param) as memory:
-        yield memory
 
 
 def regions(grpc):
