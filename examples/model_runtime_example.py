@@ -2,7 +2,7 @@
 
     python examples/model_runtime_example.py [model.onnx]
 
-With no file it builds a small classifier. The inputs are random.
+With no file it builds a small classifier. The inputs are random, and the tensors must be numeric.
 """
 
 import argparse
