@@ -24,18 +24,14 @@ class PyTorchWorker(Worker):
         super().__init__(settings)
         self._torch = require("torch")
         self._declaration = declaration = self.declare(settings)
-        self._place = choose_device(settings)
+        self._place = choose_device(settings)  # Of the model; `device` is that of the arrays.
         self._module = load_script(model_file(settings, ".pt"), self._place)
         self._written = written_inputs(self._module, [tensor.name for tensor in declaration.inputs])
         self._compiled: dict[tuple[Any, ...], Any] = {}
-        if (blanks := framework.blank_inputs(declaration)) is not None:
-            try:
-                self.run(Inputs(blanks), {})
-            except BadInput as error:
-                raise framework.trial_failure(declaration, error) from None
-            if self._place == "cpu" and settings.flag("zentorch", True) and installed("zentorch"):
-                with self._torch.inference_mode():  # As in `run`, or the first request compiles again.
-                    self._compile()
+        has_run = framework.run_on_blanks(self, declaration)
+        if has_run and self._place == "cpu" and settings.flag("zentorch", True) and installed("zentorch"):
+            with self._torch.inference_mode():  # As in `run`, or the first request compiles again.
+                self._compile()
         fixed = all(-1 not in tensor.dims[1:] for tensor in declaration.inputs)
         if self._place != "cpu" and fixed and settings.flag("cuda_graphs", True):
             self._torch.cuda.set_device(self._place)

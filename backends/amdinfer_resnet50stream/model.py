@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from worker_kit.batching import bounded
 from worker_kit.extras import require
 from worker_kit.files import existing_file, read_labels
 from worker_kit.onnx_serving.classifier import SIDE, Classifier
+from worker_kit.parameters import bounded
 from worker_kit.video import Video
 from worker_kit.video_worker import LabelledFrame, VideoWorker
 
@@ -22,7 +23,7 @@ class ResNet50Stream(VideoWorker):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._resize = require("cv2").resize
-        self._group = bounded(settings, "batch_size", 4, 1, 64)
+        self._group_size = bounded(settings, "batch_size", 4, 1, 64)
         self._classifier = Classifier(settings)
         classes = self._classifier.class_count
         self._names = [str(index) for index in range(classes)]
@@ -33,8 +34,9 @@ class ResNet50Stream(VideoWorker):
         return [video.width, video.height]
 
     def process(self, frames: Iterator[np.ndarray]) -> Iterator[LabelledFrame]:
+        labelled = map(self._labelled, frames)
         # amdinfer drops a last, incomplete group, and its scripts count on the number of messages.
-        for group in zip(*[map(self._labelled, frames)] * self._group, strict=False):
+        while len(group := list(islice(labelled, self._group_size))) == self._group_size:
             yield from group
 
     def close(self) -> None:

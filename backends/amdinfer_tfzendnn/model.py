@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 from worker_kit import framework
-from worker_kit.batching import bounded
 from worker_kit.extras import require
 from worker_kit.files import model_file
+from worker_kit.parameters import bounded
 
 from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
 
@@ -19,6 +19,7 @@ from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Wor
 _FILE_OPERATION = re.compile(
     "File|Reader|Dataset|PyFunc|Save|Restore|Checkpoint|ImmutableConst|Remap|Debug|PrintV2|Skipgram|Unigram"
 )
+# For each of amdinfer's two tensors, the parameter that names its node, and that parameter's default.
 _DEFAULT_NODES = {"input": ("input_node", "input"), "output": ("output_node", "predict")}
 
 
@@ -42,11 +43,7 @@ class TensorFlowWorker(Worker):
         fetches = [self._node(graph, tensor.name) for tensor in declaration.outputs]
         self._session = tf.compat.v1.Session(graph=graph, config=options)
         self._call = self._session.make_callable(fetches, feeds)
-        if (blanks := framework.blank_inputs(declaration)) is not None:
-            try:
-                self.run(Inputs(blanks), {})
-            except BadInput as error:
-                raise framework.trial_failure(declaration, error) from None
+        framework.run_on_blanks(self, declaration)
 
     def run(self, inputs: Inputs, out: Arrays) -> Arrays:
         try:
@@ -61,9 +58,12 @@ class TensorFlowWorker(Worker):
         self._session.close()
 
     def _node(self, graph: Any, tensor_name: str) -> Any:
-        """The node named by amdinfer's parameter, else by the tensor itself, else by amdinfer's default."""
-        key, default = _DEFAULT_NODES.get(tensor_name, ("", tensor_name))
-        names = [self.settings.parameters[key]] if key in self.settings.parameters else [default, tensor_name]
+        """The node named by amdinfer's parameter, else by amdinfer's default, else by the tensor itself."""
+        names = [tensor_name]
+        if tensor_name in _DEFAULT_NODES:
+            key, default = _DEFAULT_NODES[tensor_name]
+            parameters = self.settings.parameters
+            names = [parameters[key]] if key in parameters else [default, tensor_name]
         for name in names:
             try:
                 return graph.get_tensor_by_name(name if ":" in name else f"{name}:0")

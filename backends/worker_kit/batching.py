@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from amdinfer_worker import Settings, WorkerError
+from amdinfer_worker import Settings
+from worker_kit.parameters import bounded
 
 MAX_BATCH_SIZE = 65536
 MAX_TIMEOUT_MS = 60_000
-
-
-def bounded(settings: Settings, key: str, default: int, lowest: int, highest: int) -> int:
-    value = settings.integer(key, default)
-    if not lowest <= value <= highest:
-        raise WorkerError(f"the parameter '{key}' must be from {lowest} to {highest}, not {value}")
-    return value
 
 
 def requested_batch_size(settings: Settings) -> int:

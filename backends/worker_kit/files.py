@@ -1,4 +1,4 @@
-"""Finds the files that a model's config names."""
+"""Finds the files that a model's config names, and reads label files."""
 
 from __future__ import annotations
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from amdinfer_worker import Arrays, Declaration, Settings, Tensor, WorkerError
-from worker_kit.batching import batch_delay, bounded, requested_batch_size
+from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Tensor, Worker, WorkerError
+from worker_kit.batching import batch_delay, requested_batch_size
+from worker_kit.parameters import bounded
 
 
 def declare_tensors(settings: Settings, *, channels_first: bool) -> Declaration:
@@ -41,6 +42,20 @@ def blank_inputs(declaration: Declaration, rows: int = 1) -> Arrays | None:
     return blanks
 
 
+def run_on_blanks(worker: Worker, declaration: Declaration) -> bool:
+    """Run once, so that a wrong parameter fails the load. Returns False if there are no blanks to run on."""
+    if (blanks := blank_inputs(declaration)) is None:
+        return False
+    try:
+        worker.run(Inputs(blanks), {})
+    except BadInput as error:
+        raise WorkerError(
+            f"the model cannot run on {', '.join(map(str, declaration.inputs))}; correct the parameters "
+            f"'input_size' and 'image_channels', or the inputs in the config ({error})"
+        ) from None
+    return True
+
+
 def as_declared(declaration: Declaration, results: Sequence[Any], inputs: Arrays) -> Arrays:
     """Name a model's results in order. Axes of size 1 are forgiven, as in `[batch, 1, 1, classes]`."""
     if len(results) < len(declaration.outputs):
@@ -59,13 +74,6 @@ def as_declared(declaration: Declaration, results: Sequence[Any], inputs: Arrays
             array = array.reshape(shape)
         outputs[tensor.name] = array
     return outputs
-
-
-def trial_failure(declaration: Declaration, error: Exception) -> WorkerError:
-    return WorkerError(
-        f"the model cannot run on {', '.join(map(str, declaration.inputs))}; correct the parameters "
-        f"'input_size' and 'image_channels', or the inputs in the config ({error})"
-    )
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

@@ -10,8 +10,8 @@ import warnings
 import numpy as np
 
 from amdinfer_worker import BadInput, Inputs, Settings, Tensor
-from worker_kit.batching import bounded
 from worker_kit.extras import require
+from worker_kit.parameters import bounded
 
 MAX_PIXELS = 1 << 26
 JPEG_MAX_SIDE = 65500

@@ -36,9 +36,8 @@ def load_script(path: Path, device: str) -> Any:
     torch = require("torch")
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter(
-                "ignore"
-            )  # torch deprecates the format, which is not the operator's choice.
+            # torch deprecates the format, which is not the operator's choice.
+            warnings.simplefilter("ignore")
             module = torch.jit.load(file, map_location=device).eval()
         graph = str(module.inlined_graph)
     except (RuntimeError, ValueError, AttributeError) as error:

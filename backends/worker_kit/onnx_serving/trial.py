@@ -19,7 +19,8 @@ from worker_kit.onnx_serving.operators import Operators, read_operators
 
 MAX_MODEL_BYTES = 1 << 30
 _MAX_INPUT_ELEMENTS = 1 << 23
-# Odd sizes expose axes that are rounded; image models may accept only larger, round ones.
+# The size of the first free axis, and what each further one adds. Odd sizes expose axes that are rounded;
+# image models may accept only larger, round ones.
 _SIZE_STEPS = ((5, 2), (67, 34), (64, 32))
 
 _Feed = dict[str, np.ndarray]
@@ -75,12 +76,9 @@ class _Trial:
         outputs: Sequence[str],
         batch_axis: str | None,
     ) -> None:
-        self._session, self._inputs, self._outputs, self._batch_axis = (
-            session,
-            inputs,
-            list(outputs),
-            batch_axis,
-        )
+        self._session = session
+        self._inputs, self._outputs = inputs, list(outputs)
+        self._batch_axis = batch_axis
         self._random = np.random.default_rng(0)
         self._observations: list[Observation] = []
 
@@ -91,7 +89,8 @@ class _Trial:
         independent = not operators.may_mix_rows and self._rows_are_independent(feed, results, sizes)
         other_sizes = self._sizes(first + step, step, rows=1)
         self._run(self._feed(other_sizes), other_sizes)
-        steady = first % 2 == 1 and not operators.may_change_sizes
+        would_show_rounding = first % 2 == 1
+        steady = would_show_rounding and not operators.may_change_sizes
         return Findings(self._observations, independent, steady)
 
     def _rows_are_independent(self, feed: _Feed, results: list[np.ndarray], sizes: dict[str, int]) -> bool:
@@ -122,7 +121,7 @@ class _Trial:
         for tensor in self._inputs:
             shape = [sizes[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
             if math.prod(shape) > _MAX_INPUT_ELEMENTS:
-                raise MemoryError
+                raise MemoryError("the input is too large for a trial")
             noise = self._random.random(shape)
             # Positive floats suit logarithms and roots; 0 and 1 suit masks and index any table.
             values = (noise + 0.01) * scale if tensor.dtype.kind == "f" else noise * scale**0.5 < 0.7

@@ -1,0 +1,12 @@
+"""Reads a worker's numeric parameters within their limits."""
+
+from __future__ import annotations
+
+from amdinfer_worker import Settings, WorkerError
+
+
+def bounded(settings: Settings, key: str, default: int, lowest: int, highest: int) -> int:
+    value = settings.integer(key, default)
+    if not lowest <= value <= highest:
+        raise WorkerError(f"the parameter '{key}' must be from {lowest} to {highest}, not {value}")
+    return value
