@@ -9,10 +9,11 @@ from amdinfer_resnet50stream.model import ResNet50Stream
 from amdinfer_server.cache import cache_folder
 from amdinfer_server.demo import resnet50_labels, sample_photos
 from amdinfer_worker import BadInput, WorkerError
+from tests.support.media import bgr_of, photo_video
 from tests.support.models import resnet50_onnx
 from tests.support.onnx_models import DOUBLE, write_onnx
 from tests.support.resnet50_reference import TOP_3
-from tests.support.workers import bgr_of, messages, photo_video, run, settings, text
+from tests.support.workers import messages, run, settings, text
 
 PHOTOS = {photo.name: photo for photo in sample_photos()}
 STOCK_GRAPH = "${AKS_ROOT}/graph_zoo/graph_tf_resnet_v1_50_u200_u250_amdinfer.json"
@@ -21,9 +22,6 @@ STOCK_GRAPH = "${AKS_ROOT}/graph_zoo/graph_tf_resnet_v1_50_u200_u250_amdinfer.js
 @pytest.fixture(scope="module", autouse=True)
 def downloaded():
     resnet50_onnx()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AMDINFER_CACHE_DIR", str(cache_folder()))
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +61,20 @@ def test_loads_that_cannot_work_name_the_way_forward(folder, monkeypatch):
     monkeypatch.setenv("AMDINFER_CACHE_DIR", str(folder))
     with pytest.raises(WorkerError, match="amdinfer demo --download-only"):
         ResNet50(settings())
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("XDG_CACHE_HOME", "{}/xdg"), ("AMDINFER_CACHE_DIR", "~/mine")]
+)
+def test_the_weights_are_found_where_the_demo_puts_them(tmp_path, monkeypatch, variable, value):
+    weights = resnet50_onnx()
+    monkeypatch.delenv("AMDINFER_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, value.format(tmp_path))
+    link = cache_folder() / "models/resnet50/model.onnx"
+    link.parent.mkdir(parents=True)
+    link.symlink_to(weights)
+    assert run(ResNet50(settings()), image=cv2.imread(str(PHOTOS["coffee.png"])))["classes"][0] == 967
 
 
 def test_a_stream_sends_amdinfers_messages_in_groups_of_four(folder):

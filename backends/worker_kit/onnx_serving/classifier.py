@@ -16,12 +16,13 @@ from worker_kit.onnx_serving.session import Session
 TOP = 5
 SIDE = 224
 _SHORTER_SIDE = 256
+_MAX_ASPECT_RATIO = 16
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)[:, None, None]
 _DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)[:, None, None]
 _STOCK_GRAPH = "graph_tf_resnet_v1_50"
 
 
-def weights_file(settings: Settings) -> Path:
+def _weights_file(settings: Settings) -> Path:
     """The model that the config names or holds, else the one that `amdinfer demo` downloads."""
     if named_model(settings) or any(settings.directory.glob("*model.onnx")):
         return model_file(settings, ".onnx")
@@ -31,8 +32,7 @@ def weights_file(settings: Settings) -> Path:
             f"the AKS graph {graph!r} cannot run here; export its network to ONNX, "
             "and name that file in the parameter 'model'"
         )
-    cache = os.environ.get("AMDINFER_CACHE_DIR") or Path.home() / ".cache" / "amdinfer-triton"
-    downloaded = Path(cache, "models", "resnet50", "model.onnx")
+    downloaded = _cache_folder() / "models" / "resnet50" / "model.onnx"
     if not downloaded.is_file():
         raise WorkerError(
             "ResNet-50's weights were not found; on the server, run `amdinfer demo --download-only`, "
@@ -41,12 +41,19 @@ def weights_file(settings: Settings) -> Path:
     return downloaded
 
 
+def _cache_folder() -> Path:
+    """The rule of `amdinfer_server.cache`, which a worker may not import."""
+    if chosen := os.environ.get("AMDINFER_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amdinfer-triton")
+
+
 class Classifier:
     """Takes any ImageNet model from one normalised RGB image, channels first, to scores."""
 
     def __init__(self, settings: Settings) -> None:
         self._pillow = require("PIL.Image")
-        model = read_model(weights_file(settings))
+        model = read_model(_weights_file(settings))
         self._input, self._output = model.inputs[0].name, model.outputs[0].name
         self._session = Session(model, settings, settings.text("provider", "").strip())
         try:
@@ -66,9 +73,10 @@ class Classifier:
         self._session.close()
 
     def _scores(self, bgr: np.ndarray) -> np.ndarray:
+        shorter = min(bgr.shape[:2])
         # Scaled whole, a thin strip would take gigabytes.
-        bgr = _centre(bgr, *(min(side, 16 * min(bgr.shape[:2])) for side in bgr.shape[:2]))
-        height, width = (_SHORTER_SIDE * side // min(bgr.shape[:2]) for side in bgr.shape[:2])
+        bgr = _centre(bgr, *(min(side, _MAX_ASPECT_RATIO * shorter) for side in bgr.shape[:2]))
+        height, width = (_SHORTER_SIDE * side // shorter for side in bgr.shape[:2])
         scaled = self._pillow.fromarray(bgr).resize((width, height), self._pillow.Resampling.BICUBIC)
         rgb = _centre(np.asarray(scaled), SIDE, SIDE).transpose(2, 0, 1)[::-1].astype(np.float32, order="C")
         pixels = (rgb / 255 - _MEAN) / _DEVIATION
