@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from amdinfer_migraphx.model import MigraphxWorker
 from amdinfer_xmodel.model import VitisWorker
+from worker_kit.onnx_serving import accelerator
 from worker_kit.onnx_serving.accelerator import FALLBACK_VARIABLE
 
-from amdinfer_worker import WorkerError
+from amdinfer_worker import BadInput, Settings, WorkerError
 from model_runtime import available_providers
 from tests.support.onnx_models import DOUBLE, write_onnx
 from tests.support.workers import run, settings
@@ -53,6 +54,30 @@ def test_a_short_batch_is_padded_for_a_model_with_a_fixed_one(tmp_path, rows):
     outputs = run(worker, a=6 * a, b=a)
     np.testing.assert_array_equal(outputs["y"], np.full_like(a, 6), strict=True)
     np.testing.assert_array_equal(outputs["z"], -6 * a, strict=True)
+
+
+def test_a_batch_with_no_row_to_pad_with_is_the_callers_fault(tmp_path):
+    write_onnx(tmp_path, "(float[4, 4] x) => (float[4, 4] y) { y = Neg(x) }")
+    with pytest.raises(BadInput, match="at least one row"):
+        run(MigraphxWorker(settings(tmp_path, provider="cpu")), x=X[:0])
+
+
+@pytest.mark.parametrize(("pad_batch", "rows"), [("true", 8), ("false", 2)])
+def test_migraphx_sees_one_batch_size_unless_padding_is_off(tmp_path, monkeypatch, pad_batch, rows):
+    seen = []
+
+    class OnMigraphx:
+        provider = "migraphx"
+
+        def run(self, inputs, out):
+            seen.append(len(inputs["x"]))
+            return {"y": 2 * inputs["x"]}
+
+    monkeypatch.setattr(accelerator, "Session", lambda *_, **__: OnMigraphx())
+    write_onnx(tmp_path, DOUBLE)
+    chosen = Settings(directory=tmp_path, max_batch_size=8, parameters={"pad_batch": pad_batch})
+    np.testing.assert_array_equal(run(MigraphxWorker(chosen), x=X)["y"], 2 * X, strict=True)
+    assert seen == [rows]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from amdinfer_worker import Arrays, Declaration, Inputs, Settings, Tensor, Worker, WorkerError
+from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Tensor, Worker, WorkerError
 from model_runtime import available_providers
 from model_runtime.popef import Model
 from worker_kit.batching import batch_delay, requested_batch_size
@@ -57,17 +57,18 @@ class AcceleratorWorker(Worker):
         self._outputs = [tensor.name for tensor in settings.outputs or model.outputs]
         # MIGraphX compiles the model anew for each batch size that it meets.
         pads = self._session.provider == "migraphx" and settings.flag("pad_batch", True)
-        self._full_batch = _fixed_rows(model) or (settings.max_batch_size if pads else 0)
+        self._padded_rows = _fixed_rows(model) or (settings.max_batch_size if pads else 0)
 
     def provider_options(self) -> Mapping[str, str]:
         return {}
 
     def run(self, inputs: Inputs, out: Arrays) -> Arrays:
-        rows = len(next(iter(inputs.values()))) if self._full_batch else 0
-        if rows >= self._full_batch:
+        if not self._padded_rows or (rows := len(next(iter(inputs.values())))) >= self._padded_rows:
             results = self._session.run(inputs, out)
             return {name: results[name] for name in self._outputs}
-        padded = {name: _padded(array, self._full_batch) for name, array in inputs.items()}
+        if not rows:
+            raise BadInput("the batch is empty, and this model runs only full ones; send at least one row")
+        padded = {name: _padded(array, self._padded_rows) for name, array in inputs.items()}
         results = self._session.run(padded, {})
         return {name: results[name][:rows] for name in self._outputs}
 
