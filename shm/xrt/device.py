@@ -125,7 +125,8 @@ class Buffer:
         self._handle = handle
         self.keep_alive: object = None
         """Put the owner of wrapped pages here, and they stay mapped until the buffer is closed."""
-        self._slices: list[Buffer] = []
+        self._slices: set[Buffer] = set()
+        self._whole: Buffer | None = None
         device._buffers.add(self)
 
     @property
@@ -158,16 +159,19 @@ class Buffer:
         """A sub-buffer, which is closed with this one."""
         self._check_range(offset, nbytes)
         part = Buffer(self.device, self.device._xrt.slice(self.handle, offset, nbytes), nbytes, self.bank)
-        self._slices.append(part)
+        part._whole = self
+        self._slices.add(part)
         return part
 
     def close(self) -> None:
         if self._handle is None:
             return
-        while self._slices:
-            self._slices.pop().close()
+        for part in list(self._slices):
+            part.close()
         self.device._xrt.close_buffer(self._handle)
-        self._handle = self.keep_alive = None
+        if self._whole is not None:
+            self._whole._slices.remove(self)
+        self._handle = self._whole = self.keep_alive = None
         self.device._buffers.remove(self)
 
     def _sync(self, to_device: bool, offset: int, nbytes: int | None) -> None:

@@ -181,7 +181,7 @@ def _parse_scalar(dtype: np.dtype, text: str) -> ScalarArgument:
 
 def _exactly(dtype: np.dtype, number: float) -> np.generic:
     if dtype.kind == "f":
-        fits = abs(number) <= float(np.finfo(dtype).max) or number != number or abs(number) == math.inf
+        fits = not float(np.finfo(dtype).max) < abs(number) < math.inf  # NaN and the infinities fit
     elif dtype.kind == "b":
         fits = number in (0, 1)
     else:

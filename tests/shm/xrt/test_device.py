@@ -3,6 +3,7 @@
 import gc
 import mmap
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -106,6 +107,14 @@ def test_a_slice_shares_its_parent_and_closes_with_it(device):
     whole.close()
     with pytest.raises(xrt.XrtError, match="closed"):
         part.read(seen)
+
+
+def test_a_closed_slice_is_not_kept_by_its_parent(device):
+    part = device.allocate(2 * PAGE, 1).slice(PAGE, 8)
+    part.close()
+    watched = weakref.ref(part)
+    del part
+    assert watched() is None
 
 
 def test_closing_the_device_closes_what_it_made(device, xclbin):

@@ -44,6 +44,7 @@ def test_text_as_people_type_it_reads_the_same():
         ("uint64 18446744073709551615", 2**64 - 1),
         ("float32 -1e-2", np.float32(-0.01)),
         ("float64 3", 3.0),
+        ("float16 -inf", -np.inf),
         ("bool True", True),
     ],
 )
