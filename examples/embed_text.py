@@ -76,9 +76,8 @@ def embed(client: amdinfer.Client, endpoint: str, lines: list[str]) -> np.ndarra
     with tqdm(total=len(lines), unit="line") as progress:
         # Results come in order, so each can be paired with the mask of its request.
         for result, request in zip(stage.map(to_send), sent, strict=True):
-            sums.append(
-                (result["last_hidden_state"] * request["attention_mask"][..., None].astype(bool)).sum(1)
-            )
+            is_token = request["attention_mask"][..., None].astype(bool)
+            sums.append((result["last_hidden_state"] * is_token).sum(1))
             progress.update(len(sums[-1]))
     rate = len(lines) / (time.perf_counter() - start)
     print(f"{len(lines)} lines with the query, {rate:.0f} a second (transport: {result.transport})")

@@ -7,14 +7,15 @@ import cv2
 from amdinfer_server.demo import sample_photos
 
 WIDTH, HEIGHT, RATE = 384, 288, 12
+PAN, STEP = 24, 2  # Pixels for each photo, and for each frame.
 
 
-def write_sample_video(folder: str, frames_per_photo: int = 12) -> Path:
+def write_sample_video(folder: str) -> Path:
     path = Path(folder, "sample.mp4")
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), RATE, (WIDTH, HEIGHT))
     for photo in sample_photos():
-        scene = cv2.resize(cv2.imread(str(photo)), (WIDTH + 2 * frames_per_photo, HEIGHT))
-        for left in range(0, 2 * frames_per_photo, 2):
+        scene = cv2.resize(cv2.imread(str(photo)), (WIDTH + PAN, HEIGHT))
+        for left in range(0, PAN, STEP):
             writer.write(scene[:, left : left + WIDTH].copy())
     writer.release()
     return path

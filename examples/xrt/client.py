@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 
+import amdinfer
 import shm
-from amdinfer_client import GrpcClient
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     random.random(dtype=np.float32, out=a)
     random.random(dtype=np.float32, out=b)
 
-    with GrpcClient(options.address) as client:
+    with amdinfer.GrpcClient(options.address) as client:
         result = client.infer("scale_add", {"a": a, "b": b})
         if not np.allclose(result["c"], 2.5 * a + b):
             sys.exit("c differs from 2.5 * a + b (as it must in XRT's noop mode, which computes nothing)")
@@ -28,4 +28,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except amdinfer.RuntimeError as error:
+        sys.exit(f"error: {error}")

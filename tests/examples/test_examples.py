@@ -12,9 +12,9 @@ import onnxruntime
 import pytest
 
 from amdinfer_server.demo import preprocess, sample_photos
+from tests.support.media import photo_video
 from tests.support.models import minilm_onnx, resnet50_onnx
 from tests.support.triton import free_port
-from tests.support.workers import photo_video
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -53,6 +53,13 @@ def test_video_streaming(tmp_path):
     first = cv2.VideoCapture(str(original)).read()[1]
     negative = cv2.imread(str(tmp_path / "out" / "000001.jpg"))
     assert np.abs(255 - first.astype(int) - negative).mean() < 3
+
+
+def test_the_xrt_client_names_an_absent_server_without_a_traceback():
+    address = f"127.0.0.1:{free_port()}"
+    result = attempt("xrt/client.py", "--address", address)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: ") and address in result.stderr
 
 
 def test_custom_worker():
