@@ -9,7 +9,8 @@ from amdinfer_invertimage.model import InvertImage
 from PIL import Image, ImageFile
 
 from amdinfer_worker import BadInput, WorkerError
-from tests.support.workers import base64_file, bgr_of, run, settings, text
+from tests.support.media import base64_file, bgr_of
+from tests.support.workers import run, settings, text
 
 ORANGE = Image.new("RGB", (32, 16), (250, 120, 10))
 

@@ -9,7 +9,8 @@ from amdinfer_invertvideo.model import InvertVideo
 
 from amdinfer_worker import BadInput, Inputs
 from amdinfer_worker.access import URLS_VARIABLE
-from tests.support.workers import bgr_of, messages, settings, text, write_video
+from tests.support.media import bgr_of, write_video
+from tests.support.workers import messages, settings, text
 
 LEVELS = (10, 60, 110, 160, 210)
 FRAMES = [np.full((48, 64, 3), level, np.uint8) for level in LEVELS]

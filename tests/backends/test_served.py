@@ -13,10 +13,11 @@ import amdinfer
 from amdinfer_server.demo import sample_photos
 from tests.support import resnet50_reference as reference
 from tests.support.framework_models import PARAMETERS, tensorflow_classifier, torch_classifier
+from tests.support.media import bgr_of, photo_video
 from tests.support.models import add_model, resnet50_onnx
 from tests.support.onnx_models import DOUBLE, write_onnx
 from tests.support.triton import RunningServer
-from tests.support.workers import bgr_of, photo_video, text
+from tests.support.workers import text
 
 COFFEE = sample_photos()[1]
 X = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support.kubernetes import FOLDER, api_server, kserve_faults, manifests
+from tests.support.kserve_schema import kserve_faults
+from tests.support.kubernetes import FOLDER, api_server, manifests
 from tests.support.programs import output_of
 
 KSERVE_CLASSES = {"ServingRuntime": "V1alpha1ServingRuntime", "InferenceService": "V1beta1InferenceService"}

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from urllib.parse import quote
@@ -36,11 +36,8 @@ class Fleet:
         (folder / "sockets").mkdir()
         self._sharing = {"AMDINFER_SHM_DIR": str(folder / "sockets")}
         self.servers = {}
-        starts = [threading.Thread(target=self.start, args=(name,)) for name in ("near", "far")]
-        for start in starts:
-            start.start()
-        for start in starts:
-            start.join()
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(self.start, ("near", "far")))
         self.address = stack.enter_context(traefik(folder, [self.servers["near"], self.servers["far"]]))
 
     def start(self, name):
@@ -124,9 +121,8 @@ def work_on_a_lane(address, seconds):
 
 
 def test_the_autoscalers_query_sees_work_on_lanes(fleet, tmp_path):
-    (rule,) = yaml.safe_load((FOLDER / "replicated/prometheus-adapter-values.yaml").read_text())["rules"][
-        "custom"
-    ]
+    values = yaml.safe_load((FOLDER / "replicated/prometheus-adapter-values.yaml").read_text())
+    (rule,) = values["rules"]["custom"]
     (wanted,) = manifests("replicated")["HorizontalPodAutoscaler"]["spec"]["metrics"]
     assert wanted["pods"]["metric"]["name"] == rule["name"]["as"]
 

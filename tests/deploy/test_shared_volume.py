@@ -83,7 +83,8 @@ def hold_a_tensor(address):
     x = shm.empty(1 << 20, np.float32)
     x[:] = 0
     client = amdinfer.HttpClient(address)
-    print("sent by", client.infer("probe", {"x": x})["y"][0] == 1 and "the pipeline")
+    assert client.infer("probe", {"x": x})["y"][0] == 1
+    print("the tensor was sent")
     time.sleep(200)
 
 
@@ -95,7 +96,7 @@ def memory_files(process):
 def test_the_worker_maps_the_pipelines_own_pages_and_lets_go_when_it_dies(server, pipeline, volumes):
     (worker,) = [p for p in server.main_process.children(True) if "/probe/" in "".join(p.cmdline()[1:2])]
     with pipeline(command=as_program(hold_a_tensor, ADDRESS)) as container:
-        caller = container.wait_for("sent by the pipeline").main_process
+        caller = container.wait_for("the tensor was sent").main_process
         for kind in ("net", "ipc", "mnt", "pid"):
             namespaces = {os.readlink(f"/proc/{pid}/ns/{kind}") for pid in (worker.pid, caller.pid, "self")}
             assert len(namespaces) == 3, kind

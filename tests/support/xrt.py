@@ -1,7 +1,6 @@
 """Two XRT installations for tests, both kept in the user's cache: Debian's real one and a double."""
 
 import ctypes
-import fcntl
 import gc
 import hashlib
 import importlib.util
@@ -17,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from amdinfer_server.cache import cache_folder
 from shm import xrt
+from tests.support.programs import installed_once
 
 DOUBLE = Path(__file__).with_name("xrt_double")
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/xrt"
@@ -102,19 +101,17 @@ def _installation(name, make):
 
 @cache
 def _make_once(name, make):
-    root = cache_folder() / "test-xrt" / name
-    root.parent.mkdir(parents=True, exist_ok=True)
-    with open(root.parent / "lock", "w") as lock, tempfile.TemporaryDirectory(dir=root.parent) as scratch:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not root.exists():
-            draft = Path(scratch, "root")
-            (draft / "lib").mkdir(parents=True)
-            try:
-                make(draft, Path(scratch))
-            except Unavailable as reason:
-                return reason
-            draft.rename(root)
-    return root
+    """The installation's root, or why there is none: that is remembered too, so that it is tried once."""
+
+    def install(root):
+        (root / "lib").mkdir(parents=True)
+        with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+            make(root, Path(scratch))
+
+    try:
+        return installed_once(f"xrt-{name}", install)
+    except Unavailable as reason:
+        return reason
 
 
 def _run(*command, cwd=None):
