@@ -74,7 +74,7 @@ def complete(config: dict[str, Any], worker_class: type[BaseWorker], directory: 
         raise WorkerError("this worker gives one answer to a request; remove `decoupled` from the config")
     elif "sequence_batching" not in config:
         if batched:
-            # No max_queue_size: with one, Triton's batcher misses wake-ups and requests stall for 500 ms.
+            # The supervisor bounds the queue: with a max_queue_size, Triton now and then stalls for 500 ms.
             delay = round(declaration.batch_delay * 1e6)
             config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": delay})
         if not has_bytes(contract):

@@ -1,7 +1,11 @@
-"""A small mapped file for each worker instance, from which the supervisor tells dead and hung ones.
+"""A small mapped file that each worker instance shares with the supervisor.
 
-The file exists from `initialize` to `finalize`, so one whose process is gone marks a crash. It holds the
-`time.monotonic()` at which the current call began (0 when idle), then the model's name.
+It exists from `initialize` to `finalize`, so one whose process is gone marks a crash. It holds three numbers,
+and then the model's name:
+
+- the `time.monotonic()` at which the current call began or, negated, at which the last one ended;
+- how many queued requests the supervisor wants this instance to refuse;
+- the limit that those are past.
 """
 
 from __future__ import annotations
@@ -13,7 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DIRECTORY_VARIABLE = "AMDINFER_PULSE_DIR"
-_STAMP = struct.Struct("d")
+_NUMBERS = struct.Struct("dqq")
+_BACKLOG = struct.Struct("qq")
+_BACKLOG_START = _NUMBERS.size - _BACKLOG.size
 
 
 class Pulse:
@@ -21,15 +27,23 @@ class Pulse:
 
     def __init__(self, model: str) -> None:
         self._path: Path | None = None
-        memory: bytearray | mmap.mmap = bytearray(_STAMP.size)
+        memory: bytearray | mmap.mmap = bytearray(_NUMBERS.size)
         if directory := os.environ.get(DIRECTORY_VARIABLE):
             self._path = Path(directory, str(os.getpid()))
             draft = self._path.with_suffix(".new")
-            draft.write_bytes(_STAMP.pack(0) + model.encode())
+            draft.write_bytes(bytes(_NUMBERS.size) + model.encode())
             with draft.open("r+b") as file:
-                memory = mmap.mmap(file.fileno(), _STAMP.size)
+                memory = mmap.mmap(file.fileno(), _NUMBERS.size)
             draft.replace(self._path)
-        self.busy_since = memoryview(memory).cast("d")
+        self.busy_since = memoryview(memory)[:_BACKLOG_START].cast("d")
+        self._backlog = memoryview(memory)[_BACKLOG_START:].cast("q")
+
+    def take_excess(self) -> int | None:
+        """If the request in hand is one too many, the limit of the queue."""
+        if self._backlog[0] <= 0:
+            return None
+        self._backlog[0] -= 1
+        return self._backlog[1]
 
     def close(self) -> None:
         if self._path:
@@ -38,10 +52,20 @@ class Pulse:
 
 @dataclass(frozen=True)
 class PulseReading:
+    """The supervisor's end."""
+
     path: Path
     pid: int
     model: str
     busy_since: float
+    excess: int
+
+    def worked_since(self, moment: float) -> bool:
+        return self.busy_since > 0 or -self.busy_since > moment
+
+    def set_excess(self, requests: int, limit: int) -> None:
+        with self.path.open("r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), _BACKLOG.pack(requests, limit), _BACKLOG_START)
 
 
 def read_pulses(directory: Path) -> list[PulseReading]:
@@ -53,6 +77,7 @@ def read_pulses(directory: Path) -> list[PulseReading]:
             content = path.read_bytes()
         except FileNotFoundError:
             continue
-        (busy_since,) = _STAMP.unpack_from(content)
-        readings.append(PulseReading(path, int(path.name), content[_STAMP.size :].decode(), busy_since))
+        busy_since, excess, _ = _NUMBERS.unpack_from(content)
+        model = content[_NUMBERS.size :].decode()
+        readings.append(PulseReading(path, int(path.name), model, busy_since, excess))
     return readings

@@ -25,6 +25,7 @@ class Turns:
         self._busy_since[0] = self._since = monotonic()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.busy_seconds += monotonic() - self._since
-        self._busy_since[0] = 0
+        now = monotonic()
+        self.busy_seconds += now - self._since
+        self._busy_since[0] = -now
         self._lock.release()

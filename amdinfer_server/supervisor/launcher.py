@@ -15,6 +15,7 @@ from amdinfer_server.supervisor.workspace import Workspace
 from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.process import TritonProcess
 from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
+from amdinfer_worker import pulse
 
 _DEFAULTS = [
     "--id=amdinfer",
@@ -25,6 +26,8 @@ _DEFAULTS = [
     # Each instance has a pool in /dev/shm, which grows on demand. Older releases start it at 64 MB.
     "--backend-config=python,shm-default-byte-size=1048576",
     "--backend-config=python,shm-growth-byte-size=1048576",
+    # Threads for a model's calls to other models. Each instance has its own, and a crash strands them.
+    "--backend-config=python,thread-pool-size=4",
 ]
 
 
@@ -93,7 +96,7 @@ class Launcher:
             "AMDINFER_ALLOW_URLS": "1" if options.allow_urls else "0",
             "AMDINFER_CACHE_DIR": str(cache_folder()),
             "AMDINFER_GRANTS_DIR": str(self._workspace.grants),
-            "AMDINFER_PULSE_DIR": str(self._workspace.pulses),
+            pulse.DIRECTORY_VARIABLE: str(self._workspace.pulses),
             "AMDINFER_RELAY_SOCKET": str(self._workspace.relay_socket),
         }
         if options.fallback_provider:

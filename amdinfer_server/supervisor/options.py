@@ -53,6 +53,7 @@ class Options:
     restart_limit: int = 5
     zombie_limit: int = 128
     endpoint_limit: int = 256
+    queue_limit: int = 16384
     quiet: bool = False
 
 
@@ -84,6 +85,7 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
         ("--restart-limit", _count, Options.restart_limit, "give up after this many restarts in a row"),
         ("--zombie-limit", _count, Options.zombie_limit, "restart Triton once it holds more dead workers"),
         ("--endpoint-limit", _count, Options.endpoint_limit, "the most model instances that loads may make"),
+        ("--queue-limit", _count, Options.queue_limit, "the most requests that wait for a worker; 0 for any"),
     ]:
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default: %(default)s)")
 
@@ -104,6 +106,7 @@ def read_own_flags(args: argparse.Namespace) -> Options:
         restart_limit=args.restart_limit,
         zombie_limit=args.zombie_limit,
         endpoint_limit=args.endpoint_limit,
+        queue_limit=args.queue_limit,
     )
 
 

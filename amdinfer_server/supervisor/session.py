@@ -16,6 +16,7 @@ from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.network import admin_protocol
 from amdinfer_server.supervisor.options import Options
+from amdinfer_server.supervisor.queues import bound_queues
 from amdinfer_server.supervisor.workspace import SHARED_MEMORY, Workspace
 from amdinfer_server.triton.stubs import Stubs
 
@@ -81,6 +82,7 @@ class Session:
                     raise ServerError(died_while_loading(model))
             time.sleep(0.01)
         self.process.hide_arguments(self._keys)
+        threading.Thread(target=self._bound_queues, daemon=True).start()
         if admin_protocol(self._options) == "grpc":  # Over HTTP a slow load could hold up the probe.
             threading.Thread(target=self._probe, daemon=True).start()
 
@@ -173,6 +175,10 @@ class Session:
             if found := re.match(r"failed to load '(.*?)' version \d+: (.*)", json.loads(line), re.DOTALL):
                 return f"{self._load_error(found[1], found[2])}\n{SERVE_THE_REST}"
         return None
+
+    def _bound_queues(self) -> None:
+        if limit := self._options.queue_limit:
+            bound_queues(self.services["metrics"], self._workspace.pulses, limit, lambda: self.is_ending)
 
     def _probe(self) -> None:
         """It takes two silences in a row, since one may only mean that this process was suspended."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import time
 
 from amdinfer_server.errors import ServerError
+from amdinfer_server.supervisor.queues import queue_lengths
 from amdinfer_server.supervisor.session import Session
 
 _PROMPT_SECONDS = 8
@@ -34,16 +34,9 @@ def _open_streams(session: Session, name: str) -> str | None:
 
 def _long_queue(session: Session, name: str) -> str | None:
     """Triton offers each queued batch to the dead worker, and waits a second before it fails it."""
-    if (before := _queued(session, name)) <= _PROMPT_SECONDS:
+    metrics = session.services["metrics"]
+    if (before := queue_lengths(metrics)[name]) <= _PROMPT_SECONDS:
         return None
     time.sleep(1.2)
-    after = _queued(session, name)
+    after = queue_lengths(metrics)[name]
     return f"{after} queued requests" if after / max(before - after, 1) > _PROMPT_SECONDS else None
-
-
-def _queued(session: Session, name: str) -> int:
-    with session.services["metrics"].connect() as connection:
-        connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
-        with connection.makefile(errors="replace") as page:
-            series = rf'^nv_inference_pending_request_count{{model="{re.escape(name)}".*}} (\d+)'
-            return sum(map(int, re.findall(series, page.read(), re.MULTILINE)))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from amdinfer_server.triton.dead_pool import DeadPool
 from amdinfer_server.triton.runtime import STUB
 from amdinfer_worker.pulse import PulseReading, read_pulses
 
@@ -29,6 +30,10 @@ _ZOMBIE_SECONDS = 0.3
 _STUCK_SECONDS = 4.0
 _IDLE_SECONDS = 3.0
 _LINGER_SECONDS = 30.0
+# By then Triton has failed what was queued for a dead model, and begun its unload if it ever will.
+_GIVEN_UP_SECONDS = 15.0
+# An unload under way reaps a stub each second.
+_REAPING_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -40,16 +45,26 @@ class Stub:
     """From the end of its model's load until that model is unloaded."""
     was_serving: bool = False
     abandoned_at: float | None = None
-    """When a sibling crashed. Triton may then never finish the unload."""
+    """When it or a sibling crashed, the same for them all. Triton may then never finish the unload."""
     active_at: float = 0.0
     dead_at: float | None = None
+    dead_pool: DeadPool | None = None
 
     def __post_init__(self) -> None:
         # Held open, it is cheap to poll, and cannot come to mean another process with the same id.
         self._stat = os.open(f"/proc/{self.process.pid}/stat", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._stat)
+        self._close_stat = weakref.finalize(self, os.close, self._stat)
+
+    def mark_dead(self, now: float) -> None:
+        self.dead_at = self.dead_at or now
+        self._close_stat()
+
+    def has_been_dead(self, seconds: float) -> bool:
+        return self.dead_at is not None and time.monotonic() - self.dead_at > seconds
 
     def status(self) -> str:
+        if self.dead_at is not None:
+            return psutil.STATUS_ZOMBIE if self.process.is_running() else psutil.STATUS_DEAD
         try:
             state = os.pread(self._stat, 128, 0).rpartition(b")")[2][1:2]
         except OSError:
@@ -79,6 +94,7 @@ class Stubs:
         self._pools = pools
         self._hung_seconds = hung_seconds
         self._stubs: dict[int, Stub] = {}
+        self._reaped_at = 0.0
         self._lock = threading.RLock()
 
     def discover(self) -> None:
@@ -115,10 +131,11 @@ class Stubs:
                     stub.is_serving = stub.was_serving = True
 
     def retire(self, model: str, after_crash: bool = False) -> None:
+        now = time.monotonic()
         with self._lock:
             for stub in self._of(model):
                 if stub.is_serving and after_crash:
-                    stub.abandoned_at = stub.active_at = time.monotonic()
+                    stub.abandoned_at = stub.active_at = now
                 stub.is_serving = False
 
     def kill_loading(self, model: str) -> None:
@@ -130,35 +147,35 @@ class Stubs:
 
     def stuck_loads(self) -> list[str]:
         """The models whose load will never end, with "" for one whose name is unknown."""
-        limit = time.monotonic() - _STUCK_SECONDS
         with self._lock:
-            return [
-                s.model for s in self._stubs.values() if not s.was_serving and s.dead_at and s.dead_at < limit
-            ]
+            loading = (stub for stub in self._stubs.values() if not stub.was_serving)
+            return [stub.model for stub in loading if stub.has_been_dead(_STUCK_SECONDS)]
 
     def has_only_dead(self, model: str) -> bool:
         """Whether nothing is left of `model` but crashed stubs, whose unload may never end."""
-        limit = time.monotonic() - _ZOMBIE_SECONDS
         with self._lock:
             stubs = self._of(model)
-            return bool(stubs) and all(stub.dead_at and stub.dead_at < limit for stub in stubs)
+            return bool(stubs) and all(stub.has_been_dead(_ZOMBIE_SECONDS) for stub in stubs)
 
     def inspect(self) -> list[Casualty]:
         """End the hung and the abandoned, clear up after the dead, and report each loss of a serving one."""
         with self._lock:
             pulses = {pulse.pid: pulse for pulse in read_pulses(self._pulses)}
             causes = [(stub, self._examine(stub, pulses.get(pid))) for pid, stub in list(self._stubs.items())]
+            self._free_dead_pools()
             return [Casualty(stub, cause) for stub, cause in causes if cause and stub.is_serving]
 
     def _examine(self, stub: Stub, pulse: PulseReading | None) -> str | None:
         now, status = time.monotonic(), stub.status()
         if status in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
-            stub.dead_at = stub.dead_at or now
+            stub.mark_dead(now)
             if status == psutil.STATUS_DEAD:
                 del self._stubs[stub.process.pid]
+                if stub.abandoned_at is not None:
+                    self._reaped_at = now
             # An orderly end removes the pulse file first.
             if not (pulse and pulse.path.exists()) and (
-                status == psutil.STATUS_DEAD or now - stub.dead_at < _ZOMBIE_SECONDS
+                status == psutil.STATUS_DEAD or not stub.has_been_dead(_ZOMBIE_SECONDS)
             ):
                 return None
             self._clear_up(stub, pulse)
@@ -179,8 +196,17 @@ class Stubs:
         if pulse:
             pulse.path.unlink(missing_ok=True)
         if stub.pool:
-            (self._pools / stub.pool).unlink(missing_ok=True)
-            stub.pool = ""
+            stub.dead_pool, stub.pool = DeadPool(self._pools / stub.pool), ""
+
+    def _free_dead_pools(self) -> None:
+        """A pool is as large as the largest request that it carried, and Triton would keep it for good."""
+        if time.monotonic() < self._reaped_at + _REAPING_SECONDS:
+            return
+        abandoned = [stub for stub in self._stubs.values() if stub.abandoned_at is not None]
+        in_use = {stub.abandoned_at for stub in abandoned if not stub.has_been_dead(_GIVEN_UP_SECONDS)}
+        for stub in abandoned:
+            if stub.dead_pool and stub.abandoned_at not in in_use:
+                stub.dead_pool.free_pages()
 
     def _of(self, model: str) -> list[Stub]:
         return [stub for stub in self._stubs.values() if stub.model == model]

@@ -16,6 +16,11 @@ import triton_python_backend_utils as pb_utils
 from amdinfer_worker.worker import Arrays, Inputs
 from shm.frames import Status
 
+OVERLOADED = "overloaded"
+_ERROR_CODES = {
+    Status.REJECTED: pb_utils.TritonError.INVALID_ARG,
+    OVERLOADED: pb_utils.TritonError.UNAVAILABLE,
+}
 _rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
     ("PyCapsule_SetName", ctypes.pythonapi)
 )
@@ -88,7 +93,7 @@ def response(outputs: Arrays) -> Any:
 
 
 def error_response(status: str, message: str) -> Any:
-    code = pb_utils.TritonError.INVALID_ARG if status == Status.REJECTED else pb_utils.TritonError.INTERNAL
+    code = _ERROR_CODES.get(status, pb_utils.TritonError.INTERNAL)
     printable = message.replace("\0", " ").encode(errors="backslashreplace").decode()
     return pb_utils.InferenceResponse([], pb_utils.TritonError(printable, code))
 

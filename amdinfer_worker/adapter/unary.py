@@ -55,6 +55,8 @@ class UnaryInstance:
 
     def _receive(self, request: Any, deadline: float) -> Job | bytes | tuple[str, str]:
         """A job to run, a finished reply frame, or a failure."""
+        if (limit := self._pulse.take_excess()) is not None:
+            return tensors.OVERLOADED, f"Exceeds maximum queue size of {limit:,} (--queue-limit)"
         try:
             given = request.inputs()
             if len(given) == 1 and given[0].name() == DESCRIPTOR_INPUT:

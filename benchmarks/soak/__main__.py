@@ -12,9 +12,6 @@ from benchmarks.harness import Report
 from benchmarks.soak.ledger import State
 from benchmarks.soak.run import FAULTS, Outcome, Soak
 
-CRASH_COST = (2 << 20, 0, 2)
-"""Bytes, regions and files. Triton never finishes unloading a model whose worker died with requests."""
-
 
 def report_on(outcome: Outcome, title: str) -> Report:
     report = Report(title)
@@ -35,15 +32,9 @@ def report_on(outcome: Outcome, title: str) -> Report:
         report.target(f"requests that {names.get(fault, fault)}", outcome.requests[fault], at_most=0)
     report.target("other problems", len(outcome.problems), at_most=0)
     if growth:
-        # Half of the kills fall between the two quarters that are compared.
-        crashes = outcome.kills["workers"] / 2
-        for name in {"Triton", "supervisor"} & growth.keys():
-            growth[name] = tuple(
-                grown - crashes * cost for grown, cost in zip(growth[name], CRASH_COST, strict=True)
-            )
-        report.row("allowed to the server for each crash", "2 MiB and 2 files")
+        report.row("dead workers that Triton holds at the end", f"{outcome.zombies}")
         private, mappings, files = map(max, zip(*growth.values(), strict=True))
-        report.target("most growth of a process's private memory, MiB", private / 2**20, at_most=16)
+        report.target("most growth of a process's memory, MiB", private / 2**20, at_most=16)
         report.target("most growth in regions", mappings, at_most=8)
         report.target("most growth in open files", files, at_most=24)
     return report

@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.soak.client import MODELS, TIMEOUT, habits
 from benchmarks.soak.ledger import Ledger, State
-from tests.support.observe import footprint, mapped_regions
+from tests.support.observe import dead_pools, footprint, mapped_regions
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
 FAULTS = ("WRONG", "SENT", "ran twice", "answered without a run", "ran although said not to")
@@ -34,9 +34,10 @@ class Outcome:
     """By transport."""
     kills: Counter[str] = field(default_factory=Counter)
     triton_restarts: int = 0
+    zombies: int = 0
     problems: list[str] = field(default_factory=list)
     samples: dict[str, list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
-    """Private bytes, mappings and open files of each process that is never killed."""
+    """The `footprint` of each process that is never killed."""
 
     def growth(self, process: str) -> tuple[float, ...]:
         """From the median of the second quarter of the run to that of the last."""
@@ -65,6 +66,7 @@ class Soak:
                 self._wait_for_answers("at the start")
                 self._disturb(seconds, kill_every, spare_workers)
                 self._wait_for_answers("after the last kill")
+                self._outcome.zombies = len(dead_pools(self._server.triton_pid))
                 self._finish()
             except AssertionError as timeout:
                 self._outcome.problems.append(str(timeout))

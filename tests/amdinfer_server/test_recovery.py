@@ -28,10 +28,10 @@ from tests.support.faulty import (
     descendants,
     is_gone,
     kill,
-    metric,
     shared_memory_of,
     workspace_of,
 )
+from tests.support.observe import dead_pools, metric
 from tests.support.triton import RunningServer, wait_until
 
 
@@ -63,7 +63,7 @@ def client(server):
 
 
 def restarts(server, model):
-    return metric(server, f'amdinfer_worker_restarts_total{{model="{model}"}}')
+    return metric(server, "amdinfer_worker_restarts_total", model=model)
 
 
 def see_it_go_and_return(client, model):
@@ -131,6 +131,18 @@ def test_a_worker_that_cannot_come_back_is_given_up_and_the_control_model_never_
     assert "doomed" not in client.modelList()
 
 
+def test_the_pools_of_dead_workers_are_given_back(server, client):
+    triton = server.triton_pid
+    if not dead_pools(triton):  # The tests above leave some, which saves most of the wait.
+        with pytest.raises(ConnectionError):
+            call(client, "busy", -1)
+    wait_until(lambda: set(dead_pools(triton)) == {0}, 60)
+    of_zombies = {f"/proc/{pid}/stat" for pid in descendants(triton) if is_gone(pid)}
+    assert of_zombies
+    wait_until(lambda: not of_zombies & {file.path for file in psutil.Process(server.pid).open_files()})
+    assert call(client, "busy") and server.triton_pid == triton
+
+
 def test_triton_is_restarted_with_its_endpoints(server, client):
     for model in ("hung", "frozen", "pair", "doomed"):
         client.modelUnload(model)
@@ -184,8 +196,7 @@ def test_streams_and_long_queues_do_not_wait_on_a_dead_worker(fresh, repository)
 
         victim = call(other, "busy")
         queued = [pool.submit(call, other, "busy", 600) for _ in range(crowd)]
-        series = 'nv_inference_pending_request_count{model="busy",version="1"}'
-        wait_until(lambda: metric(server, series) == crowd - 1)
+        wait_until(lambda: metric(server, "nv_inference_pending_request_count", model="busy") == crowd - 1)
         kill(victim)
         assert all(isinstance(request.exception(), ConnectionError) for request in queued)
         wait_until(client.serverLive)

@@ -12,6 +12,7 @@ import tritonclient.grpc
 
 import shm
 from amdinfer_client import GrpcClient, HttpClient, _errors
+from amdinfer_worker.pulse import read_pulses
 from shm import exports, host, limits
 from shm.descriptor import Descriptor, Purpose
 from shm.frames import SIZES
@@ -25,12 +26,14 @@ from tests.support.callers import (
     soft_limit,
 )
 from tests.support.exactness import TRANSPORTS
+from tests.support.faulty import workspace_of
 from tests.support.observe import mapped_regions, status_bytes
 from tests.support.probe_models import add_worker
 from tests.support.raw_lane import RawClient, next_reply, read_reply, shared_frame, silent_owner
 from tests.support.triton import RunningServer, wait_until
 
 CAP = 64 << 20
+QUEUE = 16
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,10 @@ def server(tmp_path_factory):
     add_worker(repository, "count", "Count")
     add_worker(repository, "bounded", "Probe", "dynamic_batching {default_queue_policy {max_queue_size: 2}}")
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4096)
-    with RunningServer(repository) as running, soft_limit(0, resource.RLIMIT_NOFILE, files):
+    with (
+        RunningServer(repository, f"--queue-limit={QUEUE}") as running,
+        soft_limit(0, resource.RLIMIT_NOFILE, files),
+    ):
         yield running
 
 
@@ -158,7 +164,7 @@ def test_streams_per_worker(server):
 
 @pytest.mark.parametrize("transport", ["wire", "triton-shm", "reference"])
 @pytest.mark.parametrize("kind", [HttpClient, GrpcClient])
-def test_a_bounded_queue_refuses_while_the_worker_is_still_busy(server, tmp_path, kind, transport):
+def test_a_queue_policy_refuses_while_the_worker_is_still_busy(server, tmp_path, kind, transport):
     with kind(server.http if kind is HttpClient else server.grpc, transport=transport) as client:
         client.infer("bounded", {"x": X})
         request = (client.infer, "bounded", {"x": X})
@@ -172,6 +178,32 @@ def test_a_bounded_queue_refuses_while_the_worker_is_still_busy(server, tmp_path
     outcomes = [call.result() for call in calls]
     assert all(is_right(outcome) or "overloaded" in str(outcome) for outcome in outcomes)
     assert any(map(is_right, outcomes))
+
+
+@pytest.mark.parametrize("transport", ["wire", "reference"])
+@pytest.mark.parametrize("kind", [HttpClient, GrpcClient])
+def test_the_requests_past_the_queue_limit_are_refused(server, worker, tmp_path, kind, transport):
+    excess, held = 5, {"until": str(tmp_path / "gate")}
+    pulse = workspace_of(server.triton_pid) / "pulses"
+    with (
+        memory_cap(worker, CAP),
+        kind(server.http if kind is HttpClient else server.grpc, transport=transport) as client,
+        ThreadPoolExecutor(1 + QUEUE + excess) as threads,
+    ):
+        request = (client.infer, "probe", {"x": X})
+        assert is_right(outcome_of(*request))
+        calls = [threads.submit(outcome_of, *request, parameters=held) for _ in range(1 + QUEUE + excess)]
+        try:
+            wait_until(lambda: any(reading.excess == excess for reading in read_pulses(pulse)))
+        finally:
+            (tmp_path / "gate").touch()
+    refusals = [call.result() for call in calls if not is_right(call.result())]
+    assert len(refusals) >= excess  # The supervisor may look again while the refusals are under way.
+    assert len(refusals) <= 2 * excess
+    for refusal in refusals:
+        assert type(refusal) is _errors.BadStatus
+        assert "queue size of 16 (--queue-limit): the model is overloaded" in str(refusal)
+    wait_until(lambda: not any(reading.excess for reading in read_pulses(pulse)))
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

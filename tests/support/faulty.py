@@ -2,7 +2,6 @@
 
 import os
 import signal
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -97,14 +96,6 @@ def is_gone(pid):
 
 def descendants(pid):
     return [process.pid for process in psutil.Process(pid).children(recursive=True)]
-
-
-def metric(server, series):
-    """The value of one Prometheus series, or None."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{server.metrics}/metrics") as response:
-        lines = response.read().decode().splitlines()
-    return next((float(line.split()[-1]) for line in lines if line.startswith(series + " ")), None)
 
 
 def workspace_of(triton_pid):

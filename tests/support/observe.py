@@ -1,5 +1,6 @@
 """Looks at processes and a server's metrics from outside."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from tests.support.fetching import get
 
 def metric(server, name, **labels):
     """The sum of the samples that have these labels."""
-    samples = re.findall(rf"^{name}\{{(.*)\}} (\S+)$", get(server.metrics, "/metrics"), re.MULTILINE)
+    samples = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", get(server.metrics, "/metrics"), re.MULTILINE)
     wanted = [f'{key}="{value}"' for key, value in labels.items()]
     return sum(float(value) for found, value in samples if all(label in found for label in wanted))
 
@@ -24,6 +25,18 @@ def mapped_regions(pid):
     return Path(f"/proc/{pid}/maps").read_text().count("memfd:amdinfer")
 
 
+def dead_pools(pid):
+    """The bytes in each /dev/shm file that has no name left, but that the process keeps open."""
+    sizes = []
+    for file in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+            if re.fullmatch(r"/dev/shm/.* \(deleted\)", str(file.readlink())):
+                sizes.append(file.stat().st_blocks * 512)
+    return sizes
+
+
 def footprint(pid):
-    """Private bytes, our mappings and open files."""
-    return status_bytes(pid, "RssAnon"), mapped_regions(pid), psutil.Process(pid).num_fds()
+    """Bytes that are private or in dead pools, our mappings, and open files other than dead pools."""
+    pools = dead_pools(pid)
+    files = psutil.Process(pid).num_fds() - len(pools)
+    return status_bytes(pid, "RssAnon") + sum(pools), mapped_regions(pid), files
