@@ -60,7 +60,7 @@ async def serve(options: Options) -> None:
             ) from error
         # amdinfer's launch scripts wait for this line.
         print(f"HTTP server starting at port {runner.addresses[0][1]}", flush=True)
-        if not await upstream.call(upstream.client.serverLive):
+        if not await upstream.passes(upstream.client.serverLive):
             _log.warning("nothing answers at %s yet; requests get status 503 until it does", options.server)
         await stop.wait()
     finally:

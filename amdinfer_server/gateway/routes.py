@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any
 
 from aiohttp import web
@@ -11,12 +10,12 @@ from amdinfer_server.gateway import codec
 from amdinfer_server.gateway.upstream import Upstream, trace_headers
 
 HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
-_HEALTH_TIMEOUT = 5
 
 
 class Routes:
     def __init__(self, upstream: Upstream) -> None:
         self._call = upstream.call
+        self._passes = upstream.passes
         self._client = upstream.client
         self._metrics = upstream.metrics
 
@@ -43,14 +42,11 @@ class Routes:
             {"name": server.name, "version": server.version, "extensions": sorted(server.extensions)}
         )
 
-    # The health checks have other threads, so that they do not wait behind slow requests.
     async def _live(self, request: web.Request) -> web.Response:
-        live = await asyncio.to_thread(self._client.serverLive, timeout=_HEALTH_TIMEOUT)
-        return web.Response(status=200 if live else 503)
+        return web.Response(status=200 if await self._passes(self._client.serverLive) else 503)
 
     async def _ready(self, request: web.Request) -> web.Response:
-        ready = await asyncio.to_thread(self._client.serverReady, timeout=_HEALTH_TIMEOUT)
-        return web.Response(status=200 if ready else 503)
+        return web.Response(status=200 if await self._passes(self._client.serverReady) else 503)
 
     async def _model_list(self, request: web.Request) -> web.Response:
         return reply({"models": await self._call(self._client.modelList)})

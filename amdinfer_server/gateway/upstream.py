@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from amdinfer_client import Client, GrpcClient, HttpClient
+from amdinfer_client import Client, ConnectionError, GrpcClient, HttpClient, TimeoutError
 from amdinfer_server.gateway.metrics import Metrics
 
 MAX_CALLS = 64
 """HTTP requests that are served at once; more wait their turn."""
 MAX_STREAMS = 128
 """WebSocket requests that are served at once, over all connections; more wait their turn."""
+_HEALTH_TIMEOUT = 5
 _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 
 Answer = TypeVar("Answer")
@@ -35,6 +36,13 @@ class Upstream:
 
     async def call(self, function: Callable[..., Answer], *args: Any) -> Answer:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+    async def passes(self, health_check: Callable[..., bool]) -> bool:
+        """Runs outside the pool, so that it does not wait behind slow requests."""
+        try:
+            return await asyncio.to_thread(health_check, timeout=_HEALTH_TIMEOUT)
+        except (ConnectionError, TimeoutError):
+            return False
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

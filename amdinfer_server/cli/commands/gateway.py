@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
+import threading
 
 from amdinfer_server.cli import arguments
 from amdinfer_server.errors import InvalidRequest, require_extra
+
+_EXIT_SECONDS = 3
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -74,3 +78,7 @@ def run(args: argparse.Namespace) -> None:
         timeout=args.timeout,
     )
     asyncio.run(serve(options))
+    # Python joins its threads at exit, and one that waits for a stalled server would hold it for --timeout.
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()

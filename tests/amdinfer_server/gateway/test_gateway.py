@@ -8,7 +8,8 @@ import json
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
 
 import aiohttp
 import cv2
@@ -225,7 +226,7 @@ def test_metadata_lists_outputs_as_outputs(address):
     ("path", "body", "status", "cause"),
     [
         ("/v2/models/absent", None, 400, "absent"),
-        ("/v2/models/a%00%2F..%20%C5%BC", None, 400, ""),
+        ("/v2/models/a%00%2F..%20%C5%BC", None, 400, "is not loaded"),
         ("/v2/models/echo/infer", "{", 400, "not JSON"),
         ("/v2/models/echo/infer", {}, 400, "'inputs'"),
         ("/v2/models/echo/infer", {"inputs": [{**ECHO["inputs"][0], "shape": [2**62, 4]}]}, 400, "holds 1"),
@@ -236,7 +237,7 @@ def test_metadata_lists_outputs_as_outputs(address):
 )
 def test_a_bad_request_gets_a_json_error(address, path, body, status, cause):
     answer = call(address, path, body)
-    assert answer[0] == status and cause in json.loads(answer[1])["error"]
+    assert answer[0] == status and cause in json.loads(answer[1])["error"], answer
 
 
 def test_a_bad_frame_is_answered_and_the_socket_stays_open(address):
@@ -318,6 +319,18 @@ def test_the_size_limit(guarded):
         status, text = call(guarded, "/v2/models/echo/infer", body, {**KEY, **headers})
         assert status == 413 and "--max-body-mb" in text
     assert converse(guarded, [padded.decode()], 1, headers=KEY) == [aiohttp.WSCloseCode.MESSAGE_TOO_BIG]
+
+
+def test_a_stalled_server_is_not_ready_and_does_not_keep_the_gateway_from_ending():
+    with socket.create_server(("127.0.0.1", 0)) as stalled:
+        with (
+            gateway(f"127.0.0.1:{stalled.getsockname()[1]}", "--timeout=120") as address,
+            closing(http.client.HTTPConnection(address)) as caller,
+        ):
+            caller.request("GET", "/v2/models")
+            assert call(address, "/v2/health/ready")[0] == 503
+            stopped = time.monotonic()
+        assert time.monotonic() - stopped < 60
 
 
 def test_a_taken_port_is_named():
