@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 DEFAULT_REPOSITORY = "model_repository"
 DEFAULT_SERVER = "127.0.0.1:8000"
 SERVER_VARIABLE = "AMDINFER_SERVER"
+
+# Repeated here, as importing their modules would load NumPy for every `--help`.
 TRANSPORTS = ("wire", "triton-shm", "reference", "lane")
 PIXEL_SCALES = ("imagenet", "unit", "signed", "raw")
 
@@ -132,7 +134,11 @@ def count(text: str) -> int:
 
 def shape(text: str) -> tuple[int, ...]:
     """Such as 1,3,224,224 or 1x3x224x224. A word or -1 is an axis that varies, and becomes -1."""
-    axes = re.split(r"\s*,\s*|(?<=[0-9N])[xX](?=[0-9N])", text.strip().strip("[](), "))
+    sizes = text.strip().strip("[](), ")
+    separator = r"\s*,\s*|(?<=[0-9N])[xX](?=[0-9N])"
+    if "," not in sizes:  # Or the Bx3 of Bx3x224x224 would pass for one word.
+        separator += r"|x(?=[0-9]|[A-Z](?:x|$))"
+    axes = re.split(separator, sizes)
     if not all(re.fullmatch(r"[1-9][0-9]{0,17}|-1|[A-Za-z_]\w*", axis) for axis in axes):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1,3,224,224")
     return tuple(int(axis) if axis.isdecimal() else -1 for axis in axes)

@@ -40,7 +40,8 @@ def _status(error: Exception) -> int | None:
     """None for a bug, whose traceback is worth seeing."""
     from amdinfer_client import _errors as client
 
-    if isinstance(error, InvalidRequest | client.InvalidArgumentError):
+    bad_file = client.FileNotFoundError | client.FileReadError
+    if isinstance(error, InvalidRequest | client.InvalidArgumentError | bad_file):
         return BAD_USAGE
     if isinstance(error, client.ConnectionError | client.TimeoutError):
         return UNREACHABLE

@@ -24,6 +24,8 @@ def as_type(value: Any, tensor: Tensor) -> np.ndarray:
         raise ValueError("its rows differ in length") from None
     if array.dtype.kind not in "biuf":
         raise TypeError("it holds more than real numbers, such as null, text or a number in quotes")
+    if array.dtype.kind == "f" and tensor.dtype.kind in "iu" and isinstance(value, list):
+        return _exact_integers(value, tensor.dtype)
     if array.dtype == tensor.dtype:
         return array
     with np.errstate(all="ignore"):
@@ -32,3 +34,12 @@ def as_type(value: Any, tensor: Tensor) -> np.ndarray:
     if changed.any():
         raise ValueError(f"{tensor.dtype} cannot hold {array[changed].flat[0]}")
     return converted
+
+
+def _exact_integers(rows: list[Any], dtype: np.dtype) -> np.ndarray:
+    """NumPy reads [2**63 + 1, 1] and [2**62 + 1, 1.0] as floats, which would round the large one."""
+    numbers, limits = np.array(rows, object), np.iinfo(dtype)
+    for number in numbers.flat:
+        if not limits.min <= number <= limits.max or number % 1:
+            raise ValueError(f"{dtype} cannot hold {number}")
+    return numbers.astype(dtype)

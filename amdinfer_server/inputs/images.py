@@ -14,7 +14,7 @@ from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.photos import IMAGENET_DEVIATION, IMAGENET_MEAN, read_photo
 from shm.spec import Tensor
 
-_SCALES: dict[str, tuple[Any, ...]] = {
+SCALES: dict[str, tuple[Any, ...]] = {
     "imagenet": (IMAGENET_MEAN * 255, IMAGENET_DEVIATION * 255),
     "unit": (0, 255),
     "signed": (127.5, 127.5),
@@ -53,7 +53,7 @@ class ImageReader:
         image = _resized(image, layout, crop=self.fit == "crop" if self.fit else scale == "imagenet")
         array = np.atleast_3d(np.asarray(image))
         if scale != "raw":
-            centre, spread = _SCALES[scale]
+            centre, spread = SCALES[scale]
             array = (array.astype(np.float32) - centre) / spread
         array = array[..., ::-1] if self.bgr else array
         array = array.transpose(2, 0, 1) if layout.channels_first else array
@@ -64,10 +64,8 @@ class ImageReader:
     def _scale(self, tensor: Tensor, layout: _Layout) -> str:
         is_float = tensor.dtype.kind == "f"
         scale = self.pixels or ("raw" if not is_float else "imagenet" if layout.channels == 3 else "unit")
-        if scale not in _SCALES:
-            raise InvalidRequest(
-                f"the model's config has the pixel scale {scale!r}; use {', '.join(_SCALES)}"
-            )
+        if scale not in SCALES:
+            raise InvalidRequest(f"the model's config has the pixel scale {scale!r}; use {', '.join(SCALES)}")
         if (scale != "raw" and not is_float) or (scale == "imagenet" and layout.channels != 3):
             raise InvalidRequest(f"--pixels {scale} cannot make {tensor}; choose another")
         if is_float and not self.pixels and tensor.name not in self._guessed:

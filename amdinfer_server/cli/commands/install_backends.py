@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import logging
 from pathlib import Path
 
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.triton.backends import install_backends
+
+log = logging.getLogger(__name__)
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -27,4 +30,4 @@ def run(args: argparse.Namespace) -> None:
     for name in install_backends(directory):
         print(directory / name)
     if not (directory / "python").is_dir():
-        print(f"note: {directory} has no 'python' backend, which these need beside them")
+        log.warning("%s has no 'python' backend, which these need beside them", directory)

@@ -1,9 +1,12 @@
 """The commands that talk to a server, against one real Triton."""
 
+import fcntl
 import json
 import os
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +89,7 @@ def test_models_lists_the_same_on_both_protocols(amdinfer, server):
         (["infer", "masked", "ids=[1]"], 2, "lacks 'mask'"),
         (["infer", "probe", "[-1]", "-o", "out.npz"], 2, "-1 is not welcome"),
         (["infer", "probe", "[1]", "-p", "fault=raise"], 1, "a bug"),
-        (["infer", "probe", "[1]", "-p", "until=/", "--timeout", "0"], 2, "seconds above 0"),
+        (["infer", "probe", "[1]", "--timeout", "0"], 2, "seconds above 0"),
         (["infer", "foreign", "[1]", "-t", "lane"], 1, "no 'lane' transport"),
         (["bench", "foreign", "-t", "lane"], 1, "no 'lane' transport"),
         (["bench", "probe", "-i", "[-1]"], 2, "-1 is not welcome"),
@@ -211,12 +214,8 @@ def test_bench_takes_any_served_model(amdinfer):
     foreign = bench("foreign")
     assert (list(foreign["transports"]), list(foreign["unavailable"])) == (TRANSPORTS[:2], TRANSPORTS[2:])
     assert list(bench("count")["transports"]) == ["wire"]
-    assert [each["shape"] for each in bench("masked", "-i", "ids=[1,2,3]", "-t", "lane")["inputs"]] == [
-        [1, 3]
-    ] * 2
-    assert [each["shape"] for each in bench("masked", "--shape", "2x5", "-t", "lane")["inputs"]] == [
-        [2, 5]
-    ] * 2
+    for words, shape in [(["-i", "ids=[1,2,3]"], [1, 3]), (["--shape", "2x5"], [2, 5])]:
+        assert [each["shape"] for each in bench("masked", *words, "-t", "lane")["inputs"]] == [shape, shape]
     partly = amdinfer("bench", "foreign", "-t", "wire", "-t", "lane", "--seconds", 0.01)
     assert partly.status == 1 and "p99 ms" in partly.out and "lane was not timed" in partly.out
 
@@ -241,12 +240,8 @@ def test_doctor_checks_the_machine_and_each_model(amdinfer):
 def test_doctor_sees_a_worker_that_cannot_reach_this_process(tmp_path):
     words = ["doctor", "double", "--only", "server", "--json"]
     report = json.loads(in_another_process(*words, env={"AMDINFER_SHM_DIR": str(tmp_path)}).stdout)
-    assert not report["models"]["double"]["zero_copy"] and statuses(report, "double") == [
-        "ok",
-        "ok",
-        "no",
-        "no",
-    ]
+    assert not report["models"]["double"]["zero_copy"]
+    assert statuses(report, "double") == ["ok", "ok", "no", "no"]
     assert "AMDINFER_SHM_DIR" in report["models"]["double"]["transports"][2]["fix"]
 
 
@@ -255,11 +250,7 @@ def test_doctor_fails_on_a_triton_that_is_not_there(amdinfer):
     assert failed.status == 1 and "fail Triton      there is no Triton at absent" in failed.out
 
 
-def test_progress_shows_on_a_terminal_only():
-    import fcntl
-    import struct
-    import termios
-
+def test_progress_shows_on_a_terminal():
     screen, terminal = os.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     words = ["bench", "double", "-t", "lane", "--seconds", "0.05", "--json"]

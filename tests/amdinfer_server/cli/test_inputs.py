@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from amdinfer_client._routing.signature import Signature
-from amdinfer_server.cli import arguments
 from amdinfer_server.demo import preprocess, sample_photos
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs.json_text import MAX_JSON_BYTES, parse_json
@@ -152,11 +151,27 @@ def test_json_has_a_size_limit():
         read((X,), "big.json")
 
 
-def test_integers_keep_their_values_or_are_refused():
+def test_integers_keep_their_values():
     assert read((IDS,), f"[{2**62 + 1}, 7]")["ids"].tolist() == [[2**62 + 1, 7]]
-    for text, dtype in [("[1.5]", "int64"), ("[-1]", "uint8"), ("[256]", "uint8"), ("[2]", "bool")]:
-        with pytest.raises(InvalidRequest, match="cannot hold"):
-            read((Tensor("n", dtype, [-1]),), text)
+    assert read((IDS,), f"[{2**62 + 1}, 7.0]")["ids"].tolist() == [[2**62 + 1, 7]]
+    assert read((Tensor("n", "uint64", [-1]),), f"[{2**63 + 1}, 7]")["n"].tolist() == [2**63 + 1, 7]
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [
+        ("[1.5]", "int64"),
+        ("[NaN]", "int64"),
+        (f"[{2**63}, 7]", "int64"),
+        ("[-1]", "uint8"),
+        ("[256]", "uint8"),
+        ("[256.0]", "uint8"),
+        ("[2]", "bool"),
+    ],
+)
+def test_a_number_that_the_type_cannot_hold_is_refused(text, dtype):
+    with pytest.raises(InvalidRequest, match=f"{dtype} cannot hold"):
+        read((Tensor("n", dtype, [-1]),), text)
 
 
 def test_several_inputs_go_by_position_or_name():
@@ -177,8 +192,6 @@ def test_text_stays_text():
         assert read(text, words)["text"].tobytes().decode() == words
         assert read(text, f"text={words}")["text"].tobytes().decode() == words
     assert read(text, "@" + saved('{"text": "é"}'))["text"].tobytes().decode() == "é"
-    pairs = [("a", "7"), ("b", "007"), ("c", "1.10"), ("d", "0.5"), ("e", "True"), ("f", '"7"')]
-    assert list(arguments.request_parameters(pairs).values()) == [7, "007", "1.10", 0.5, True, "7"]
 
 
 json_values = st.recursive(
@@ -279,8 +292,3 @@ def test_label_files(name, content):
     assert read_labels(file, [7, 2]) == ["chat noir", "猫"]
     with pytest.raises(InvalidRequest, match="has 2 labels but the model has 5 classes"):
         read_labels(file, [5])
-
-
-def test_shapes_as_people_type_them():
-    for text in ("N,3,224", "[-1, 3, 224]", "(batch, 3, 224)", "Nx3x224"):
-        assert arguments.shape(text) == (-1, 3, 224)

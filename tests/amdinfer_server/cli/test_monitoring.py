@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import urllib.request
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,6 +16,7 @@ import pytest
 
 import shm
 from amdinfer_client import GrpcClient, HttpClient, RequestRejectedError
+from tests.support.fetching import get
 from tests.support.observe import metric
 from tests.support.probe_models import add_worker
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
@@ -57,13 +57,6 @@ def server(tmp_path_factory, collector):
     )
     with RunningServer(repository, *flags, "--trace-config=opentelemetry,bsp_schedule_delay=50") as running:
         yield running
-
-
-def scrape(server):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        f"http://{server.metrics}/metrics"
-    ) as reply:
-        return reply.read().decode()
 
 
 def reaches(server, expected, name, **labels):
@@ -161,8 +154,7 @@ def test_a_traceparent_reaches_tritons_spans(server, collector, protocol):
 def test_the_page_lists_every_metric_and_a_restart_shows(server):
     os.kill(server.worker_pids("stream")[0], signal.SIGKILL)
     reaches(server, 1, "amdinfer_worker_restarts_total", model="stream")
-    published = set(re.findall(r"^# TYPE (amdinfer_\w+)", scrape(server), re.MULTILINE))
-    assert published == set(re.findall(r"^\| `(amdinfer_\w+)`", PAGE, re.MULTILINE))
-    assert set(re.findall(r"\bnv_\w+", PAGE)) <= set(
-        re.findall(r"^# TYPE (\w+)", scrape(server), re.MULTILINE)
-    )
+    published = set(re.findall(r"^# TYPE (\w+)", get(server.metrics, "/metrics"), re.MULTILINE))
+    ours = {name for name in published if name.startswith("amdinfer_")}
+    assert ours == set(re.findall(r"^\| `(amdinfer_\w+)`", PAGE, re.MULTILINE))
+    assert set(re.findall(r"\bnv_\w+", PAGE)) <= published
