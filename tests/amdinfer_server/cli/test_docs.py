@@ -1,4 +1,4 @@
-"""Runs docs/your-model.md as a new user would, and holds docs/cli.md to the real flags."""
+"""Runs docs/your-model.md as a new user would, and holds the reference pages to the real flags."""
 
 import os
 import re
@@ -12,7 +12,18 @@ import pytest
 
 from tests.support.triton import CHECKOUT, free_port
 
-COMMANDS = ["serve", "add", "models", "load", "unload", "infer", "bench", "doctor"]
+COMMANDS = [
+    "serve",
+    "add",
+    "models",
+    "load",
+    "unload",
+    "infer",
+    "bench",
+    "doctor",
+    "demo",
+    "install-backends",
+]
 
 
 def page(name):
@@ -60,16 +71,22 @@ def test_the_walk_through_runs_as_written(tmp_path):
     assert compared >= 6 and (tmp_path / "latency.png").read_bytes().startswith(b"\x89PNG")
 
 
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) - {"--help"}
+
+
+def flags_in_tables(text):
+    return flags_in("".join(re.findall(r"^\| `-.*?\|", text, re.MULTILINE)))
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_reference_has_every_flag_and_no_other(amdinfer, command):
-    def flags(text):
-        return set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text))
-
     usage = amdinfer(command, "--help").out
-    assert f"examples:\n  amdinfer {command}" in usage
+    assert command in ("demo", "install-backends") or f"examples:\n  amdinfer {command}" in usage
     sections = {part.partition("\n")[0]: part for part in page("cli.md").split("\n## ")}
-    (own,) = (part for title, part in sections.items() if command in re.findall(r"\w+", title))
-    shared = sections["What all commands share"] + sections["Inputs"]
-    assert flags(usage) - {"--help"} <= flags(own + shared)
-    in_tables = flags("".join(re.findall(r"^\| `-.*?\|", own, re.MULTILINE)))
-    assert in_tables <= flags(usage)
+    own, shared = sections[command], sections["What all commands share"] + sections["Inputs"]
+    assert flags_in_tables(own) <= flags_in(usage) <= flags_in(own + shared)
+
+
+def test_the_gateways_page_has_every_flag_and_no_other(amdinfer):
+    assert flags_in_tables(page("gateway.md")) == flags_in(amdinfer("gateway", "--help").out)
