@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import weakref
 from collections import Counter
@@ -26,6 +25,7 @@ class Lanes:
         self.signature = reference.signature
         self.idle: list[Lane] = []
         self._reference = reference
+        self._has_choice = self.signature.instances > 1
         self._open: set[weakref.ref[Lane]] = set()
         forks.watch(self)
 
@@ -34,7 +34,7 @@ class Lanes:
     ) -> Result:
         frame, form, loan = self.packer.pack(inputs, parameters)
         try:
-            lane = self.idle.pop()
+            lane = self._take_least_busy() if self._has_choice else self.idle.pop()
         except IndexError:
             lane = self.open(timeout)
         sent = False
@@ -61,10 +61,8 @@ class Lanes:
     def take_avoiding(self, instances: set[int], timeout: float | None) -> Lane:
         """A lane for the caller to keep a while, if possible to none of these instances."""
         for lane in self.idle[::-1]:
-            if lane.instance not in instances:
-                with contextlib.suppress(ValueError):  # Another thread was quicker.
-                    self.idle.remove(lane)
-                    return lane
+            if lane.instance not in instances and self._claim(lane):
+                return lane
         return self.open(timeout)
 
     def open(self, timeout: float | None) -> Lane:
@@ -72,7 +70,7 @@ class Lanes:
         instances = self.signature.instances
         for _ in range(2 * instances - 1):
             lane = self._open_any(timeout)
-            load = Counter(other.instance for ref in list(self._open) if (other := ref()))
+            load = self._open_by_instance()
             if load[lane.instance] <= (min(load.values()) if len(load) >= instances else 0):
                 break
         self._open.add(weakref.ref(lane, self._open.discard))
@@ -98,6 +96,26 @@ class Lanes:
             lane.close()
 
     reset_in_child = close
+
+    def _take_least_busy(self) -> Lane:
+        """Two callers would otherwise keep to the two latest lanes, which may lead to one instance."""
+        if 1 < len(self.idle) < len(self._open):
+            idle = self.idle[::-1]
+            in_use = self._open_by_instance() - Counter(lane.instance for lane in idle)
+            lane = min(idle, key=lambda lane: in_use[lane.instance], default=None)
+            if lane and self._claim(lane):
+                return lane
+        return self.idle.pop()
+
+    def _claim(self, lane: Lane) -> bool:
+        try:
+            self.idle.remove(lane)
+        except ValueError:  # Another thread was quicker.
+            return False
+        return True
+
+    def _open_by_instance(self) -> Counter[int]:
+        return Counter(lane.instance for ref in list(self._open) if (lane := ref()))
 
     def _open_any(self, timeout: float | None) -> Lane:
         owner = current_owner()

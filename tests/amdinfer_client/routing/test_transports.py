@@ -206,6 +206,27 @@ def test_threads_share_a_client_and_a_batch_but_not_a_failure(client, transport)
     assert max(result["batch"][0] for result in results if result) > 1
 
 
+def test_a_caller_takes_a_lane_to_the_instance_that_is_idle(http, tmp_path):
+    def instance(**parameters):
+        result = http.infer("twins", {"x": [1]}, "lane", parameters={"pid": True, **parameters})
+        return result["extra"].item()
+
+    instance()
+    lanes = http._router.route("twins", "", None).lanes
+    lanes.idle += [lanes.open(60) for _ in range(5)]
+    lanes.idle.sort(key=lambda lane: lane.instance)  # The latest two lead to the same one.
+    assert len({lane.instance for lane in lanes.idle}) == 2
+    assert lanes.idle[-1].instance == lanes.idle[-2].instance
+    with ThreadPoolExecutor(1) as threads:
+        held = threads.submit(instance, started=str(tmp_path / "started"), until=str(tmp_path / "gate"))
+        try:
+            wait_until((tmp_path / "started").exists)
+            others = {instance() for _ in range(3)}
+        finally:
+            (tmp_path / "gate").touch()
+    assert held.result() not in others
+
+
 def test_large_requests_run_unmerged(http):
     def call(_):
         return http.infer("rows", {"x": ones(1, 300_000)}, parameters={"sleep": 0.01})["batch"][0]
