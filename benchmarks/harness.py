@@ -47,7 +47,7 @@ def interleave(
     for _ in range(rounds):
         for name, call in rivals.items():
             taken, end = samples[name], 0.0
-            _wait_until_idle()
+            wait_until_idle()
             stop = clock() + seconds / rounds
             while end < stop:
                 start = clock()
@@ -57,7 +57,7 @@ def interleave(
     return {name: Timing.of(taken) for name, taken in samples.items()}
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """onnxruntime's threads spin on after a run, on the cores that the next rival needs."""
     for _ in range(50):
         before = time.process_time()

@@ -1,4 +1,4 @@
-"""ResNet-50 and MiniLM as bare ONNX files, on two instances, beside onnxruntime in-process."""
+"""ResNet-50 and MiniLM as bare ONNX files, with no config, beside onnxruntime in-process."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ def compare(
     }
     rivals |= {name: partial(client.infer, model, inputs, transport=name) for name in TRANSPORTS}
 
-    alone = {name: timing.median for name, timing in interleave(rivals, seconds=6, rounds=30).items()}
+    alone = {name: timing.median for name, timing in interleave(rivals, seconds=10, rounds=100).items()}
     with ThreadPoolExecutor(CALLERS) as pool:
         crowds = {name: partial(in_a_crowd, pool, call, each) for name, call in rivals.items()}
-        timings = interleave(crowds, seconds=4, rounds=3)
+        timings = interleave(crowds, seconds=20, rounds=12)
     crowded = {name: timing.median / (CALLERS * each) for name, timing in timings.items()}
 
     for callers, seconds in (("1 caller", alone), (f"{CALLERS} callers", crowded)):

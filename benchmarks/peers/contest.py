@@ -19,8 +19,10 @@ from tests.support.triton import free_port
 
 _BATCH = 32
 _WARM_SECONDS = 0.03
+_SHORTER_ALONE = 4
 _CLOSE_PAIR = ("lane", "in-process")
-"""On a real network these two are compared to within 3%, which takes more requests."""
+"""On a real network these two are compared to within 3%, which takes more requests. A turn must also
+last several requests of each caller, or the wait for the last one counts for too much."""
 
 
 def plan_for(model: Model, path: Path, tuning: str) -> Plan:
@@ -39,7 +41,7 @@ class Entrant:
         self._plan = plan
         self._server: Server | None = None
         self._load: Load | None = None
-        self._ready = False
+        self._ready = self._is_quick = False
 
     def start(self) -> None:
         """Also after a failure, which then costs only the cell in which it happened."""
@@ -62,14 +64,18 @@ class Entrant:
             if self._server:
                 self._server.tree.reset_peak()
             self._load = Load(self.rival.name, workload.name, self._plan, callers, answers)
-            if self._load.turn(0).elapsed < 10 * _WARM_SECONDS:
-                self._load.turn(_WARM_SECONDS)
+            first = self._load.turn(0)
+            if first.elapsed < 30 * _WARM_SECONDS:
+                first = self._load.turn(_WARM_SECONDS)
+            self._is_quick = first.elapsed < 5 * _WARM_SECONDS
             if self._server:
                 self._server.tree.refresh()
 
     def take_turn(self, seconds: float) -> None:
         if self._load:
             with self._reporting():
+                if self._is_quick:  # The other rivals have left its caches cold and its threads asleep.
+                    self._load.turn(0)
                 before = self._server_cpu()
                 turn = self._load.turn(seconds)
                 self.turns.append(turn._replace(server_cpu=self._server_cpu() - before))
@@ -123,14 +129,17 @@ def compete(
     _start(entrants)
     for entrant in entrants:
         entrant.warm_up(workload, callers, answers)
-    rounds = max(round(workload.rounds * effort), 1)
-    turn_seconds = workload.seconds / workload.rounds
+    # One caller takes many short turns, which evens out noise. A crowd needs longer ones to get going.
+    usual_rounds = workload.rounds * (_SHORTER_ALONE if callers == 1 else 1)
+    rounds, turn_seconds = max(round(usual_rounds * effort), 1), workload.seconds / usual_rounds
+    enough_seconds, enough_requests = 2 * rounds * turn_seconds, 2 * effort * max(callers // 2, 2)
     for done in range(rounds):
+        share = (done + 1) / rounds
         # Back and forth, so that a drift in the machine's speed favours neither end.
         for entrant in entrants[:: -1 if done % 2 else 1]:
             if workload.model.formula is None and entrant.rival.name in _CLOSE_PAIR:
-                entrant.take_turn(3 * turn_seconds)
-            elif not entrant.has_had(2 * rounds * turn_seconds, 2 * effort * max(callers // 2, 1)):
+                entrant.take_turn(turn_seconds * max(callers, 4))
+            elif not entrant.has_had(enough_seconds * share, enough_requests * share):
                 entrant.take_turn(turn_seconds)
     cells = []
     for entrant in entrants:

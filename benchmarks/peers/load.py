@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
+from benchmarks.harness import wait_until_idle
 from benchmarks.peers.answers import STAMPS, Expected
 from benchmarks.peers.environments import PeerError
 from benchmarks.peers.processes import Tree
@@ -110,4 +111,6 @@ def _turn(threads: Sequence[_Thread], seconds: float, whole: bool) -> Turn:
     running = [thread.executor.submit(thread.run, start, stop, whole) for thread in threads]
     each = [future.result() for future in running]
     elapsed, cpu = time.perf_counter() - began, time.process_time() - cpu
+    if seconds:
+        wait_until_idle()
     return Turn(array.array("d", itertools.chain(*each)), elapsed, cpu)

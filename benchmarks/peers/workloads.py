@@ -150,7 +150,7 @@ _RESNET = Model(
 WORKLOADS = {
     each.name: each
     for each in (
-        Workload("echo", "4-byte echo", _ECHO, 1, 0.4, 4),
+        Workload("echo", "4-byte echo", _ECHO, 1, 1.0, 5),
         *(
             Workload(f"{model.name}-{size}mb", f"{size} MB, {use}", model, images * _IMAGE, 0.24)
             for model, use in ((_TOUCH, "barely touched"), (_READ, "read whole"), (_ADD, "in and out"))
