@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import time
@@ -18,6 +19,7 @@ from amdinfer_client._tickets import Deadline, ask
 CONTROL_MODEL = "_amdinfer_control"
 _SERVER_NAME = "amdinfer"
 _COMEBACK_SECONDS = 30
+_LIST_RETRIES = 4
 _FILE_PARAMETERS = {"model", "labels"}
 
 Send = Callable[[bytes, float | None], bytes]
@@ -49,20 +51,17 @@ class Control:
         else:
             self._protocol.unload_model(name, deadline.left())
 
-    worker_unload = model_unload
-
     def model_list(self, timeout: float | None = None) -> list[str]:
         deadline = Deadline(timeout)
-        for tries_left in reversed(range(5)):
-            try:
-                return [
-                    name for name in self._protocol.loaded_models(deadline.left()) if name != CONTROL_MODEL
-                ]
-            except errors.RequestRejectedError:
-                # Triton fails the whole call when a model goes while it gathers them.
-                if not tries_left:
-                    raise
-        raise AssertionError("unreachable")
+
+        def listed() -> list[str]:
+            return [name for name in self._protocol.loaded_models(deadline.left()) if name != CONTROL_MODEL]
+
+        for _ in range(_LIST_RETRIES):
+            # Triton fails the whole call when a model goes while it gathers them.
+            with contextlib.suppress(errors.RequestRejectedError):
+                return listed()
+        return listed()
 
     def has_hardware(self, name: str, count: int, timeout: float | None = None) -> bool:
         deadline = Deadline(timeout)

@@ -11,10 +11,9 @@ from amdinfer_worker.placement import placement_for
 from amdinfer_worker.turns import Turns
 from amdinfer_worker.worker import Inputs, Worker
 from shm import limits
-from shm.contract import Contract, Given, Plan
+from shm.contract import Contract
 
 SomeJob = TypeVar("SomeJob", bound=Job)
-_CACHED_PLANS = 1024
 
 
 class Engine:
@@ -27,16 +26,6 @@ class Engine:
         self.log = log
         self.calls = 0
         self._worker = worker
-        self._plans: dict[tuple[Given, ...], Plan] = {}
-
-    def plan(self, inputs: Inputs) -> Plan:
-        """Check `inputs` against the declaration. Raises Mismatch."""
-        given = tuple([(name, array.dtype, array.shape) for name, array in inputs.items()])
-        if (plan := self._plans.get(given)) is None:
-            if len(self._plans) >= _CACHED_PLANS:
-                self._plans.clear()
-            plan = self._plans[given] = self.contract.plan(given)
-        return plan
 
     def groups(self, jobs: Iterable[SomeJob]) -> list[list[SomeJob]]:
         """Share the jobs out into calls of the worker."""
@@ -47,11 +36,8 @@ class Engine:
             if not rows or job.plan.input_bytes > limits.MAX_MERGED_BYTES:
                 groups.append([job])
                 continue
-            inputs = job.inputs
-            kind = (
-                frozenset([(name, array.shape[1:]) for name, array in inputs.items()]),
-                repr(inputs.parameters),
-            )
+            parameters = job.inputs.parameters
+            kind = job.plan.row_shapes, repr(parameters) if parameters else ""
             group, filled = filling.get(kind, (None, 0))
             if group is None or filled + rows > self.contract.max_batch_size:
                 group, filled = [], 0
@@ -63,7 +49,9 @@ class Engine:
     def run(self, group: Sequence[Job], upcoming: Sequence[Job] = ()) -> None:
         """Finish or fail each job of one group. The uploads of `upcoming` overlap the work."""
         with self.turns:
-            if len(group) == 1 or not self._run_merged(group, upcoming):
+            if len(group) == 1:
+                self._run_alone(group[0], upcoming)
+            elif not self._run_merged(group, upcoming):
                 for job in group:
                     self._run_alone(job, upcoming)
 
@@ -97,7 +85,7 @@ class Engine:
             join = placement.arrays.concatenate
             merged = Inputs({name: join([job.inputs[name] for job in group]) for name in first})
             merged.parameters = first.parameters
-            plan = self.plan(merged)
+            plan = self.contract.plan_for(merged)
             outputs = checked_outputs(
                 self._worker.run(merged, placement.empty_outputs(plan)), plan, placement
             )

@@ -55,9 +55,10 @@ class FrameJob(Job):
 
     def room(self, placement: Placement) -> dict[str, Any]:
         offer, room = self.offer, {}
-        in_place = offer and offer.region.device == placement.device
+        if offer is None or offer.region.device != placement.device:
+            return placement.empty_outputs(self.plan)
         for name, dtype, shape, nbytes in self.plan.known:
-            array = offer.place(name, dtype, shape, nbytes) if in_place else None  # type: ignore[union-attr]
+            array = offer.place(name, dtype, shape, nbytes)
             room[name] = placement.arrays.empty(shape, dtype) if array is None else array
         return room
 

@@ -25,8 +25,10 @@ class Placement:
         raise NoDevice("this worker runs on the CPU and cannot read device memory; send host arrays")
 
     def empty_outputs(self, plan: Plan) -> dict[str, Any]:
-        empty = self.arrays.empty
-        return {name: empty(shape, dtype) for name, dtype, shape, _ in plan.known}
+        room = {}
+        for name, dtype, shape, _ in plan.known:  # Before Python 3.12, a comprehension costs a call.
+            room[name] = self.arrays.empty(shape, dtype)
+        return room
 
     def adopt(self, value: Any) -> Any:
         """An array for whatever else a worker returned."""

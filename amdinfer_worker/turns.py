@@ -20,8 +20,9 @@ class Turns:
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
-        with self._next_in_line:
-            self._lock.acquire()
+        if self._next_in_line.locked() or not self._lock.acquire(False):
+            with self._next_in_line:
+                self._lock.acquire()
         self._busy_since[0] = self._since = monotonic()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

@@ -68,7 +68,7 @@ class Engine:
         self._input_names = {spec.name for spec in model.inputs}
         # For an output that is also an input, ONNX Runtime writes nothing and hands back the input.
         self._passed_through = {spec.name for spec in (*model.inputs, *model.weights)} & self._outputs.keys()
-        self.run_options: Any = None
+        self.run_options: Any = onnxruntime.RunOptions()  # Given None, each run would make its own.
         self.set_constants({})
 
     def set_constants(self, constants: Feeds) -> None:
@@ -88,8 +88,20 @@ class Engine:
         except ModelRuntimeError:
             raise
         except Exception as error:
-            faulted = isinstance(error, MemoryError) or _DEVICE_FAULT.search(str(error))
-            raise (DeviceFaultError if faulted else ExecutionError)(f"the model failed: {error}") from error
+            raise _failure(error) from error
+
+    @property
+    def can_run_direct(self) -> bool:
+        return not (self._accelerated or self._not_native or self._constants or self._passed_through)
+
+    def run_direct(self, feeds: Feeds) -> dict[str, Array]:
+        """`run` with no targets, for NumPy arrays that only ONNX Runtime is to check."""
+        names = self._output_names
+        try:
+            values = self._session.run(names, feeds, self.run_options)
+        except Exception as error:
+            raise _failure(error) from error
+        return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values, strict=True))
 
     def _run_plain(self, feeds: Feeds, targets: Targets) -> dict[str, Array]:
         if self._constants:
@@ -210,6 +222,11 @@ def deliver(name: str, result: Array, target: Array | Room, gpu_id: int | None =
     elif result.nbytes:
         _cuda.copy(address_of(target), address_of(result), result.nbytes, gpu_id)
     return target
+
+
+def _failure(error: Exception) -> ModelRuntimeError:
+    faulted = isinstance(error, MemoryError) or _DEVICE_FAULT.search(str(error))
+    return (DeviceFaultError if faulted else ExecutionError)(f"the model failed: {error}")
 
 
 def _on_wrong_device(name: str) -> InvalidTensorError:

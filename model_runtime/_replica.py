@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable
 
 from model_runtime._arrays import Array
 from model_runtime._contract import Feeds, Targets
@@ -48,6 +49,10 @@ class Replica:
                 _log.warning("resetting %r on %r after: %s", self._model, self.device, fault)
                 self._engine = None  # The next run loads it again, by when its memory may have been freed.
             raise
+
+    def direct_run(self) -> Callable[[Feeds], dict[str, Array]] | None:
+        engine = self._load()
+        return engine.run_direct if engine.can_run_direct else None
 
     def _load(self) -> Engine:
         with self._reset_lock:

@@ -17,7 +17,6 @@ from model_runtime._errors import ExecutionError, StateError, warn_changed_ipu_o
 from model_runtime._policies import AnchorCallbackPolicy, PopefDataUsagePolicy
 from model_runtime._ports import ArrayPort, InputCallbackPort, OutputCallbackPort, Port
 from model_runtime._program import Memory, transfer, with_zeros
-from model_runtime._providers import import_onnxruntime
 from model_runtime._queues import InputQueue, OutputQueue, QueueManager
 from model_runtime._ring_buffer import InputRingBuffer, OutputRingBuffer
 from model_runtime._session_config import HandlerType, LaunchPolicy, SessionConfig
@@ -114,7 +113,6 @@ class Session:
         with self._turn:
             self._engine = None  # Two copies may not fit on the device.
             engine = Engine(self._model, device, self._options)
-            engine.run_options = import_onnxruntime().RunOptions()
             if self._queues and self._stopped:
                 self._queues.resetAll()
             self._engine, self._device = engine, device

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from shm import handshake, host, limits
+from shm.caches import keep
 from shm.handshake import NOTICE, WANT, Kind, Notice, OwnerAddress, Unreachable
 
 
@@ -60,10 +61,17 @@ class MappedRegion(Attachment):
         self._readable = np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
         self.address = host.address_of(self._writable)
         self.nbytes = nbytes
+        self._views: dict[tuple[Any, ...], np.ndarray] = {}
         mapped[id(self._writable)] = mapped[id(self._readable)] = self
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype, offset: int, writable: bool) -> np.ndarray:
-        return np.ndarray(shape, dtype, self._writable if writable else self._readable, offset)
+        # Callers use the same places again and again, and a view of a view costs less than a new one.
+        key = offset, shape, dtype, writable
+        array = self._views.get(key)
+        if array is None:
+            memory = self._writable if writable else self._readable
+            array = keep(self._views, key, np.ndarray(shape, dtype, memory, offset))
+        return array.view()
 
     def close(self) -> None:
         del mapped[id(self._writable)], mapped[id(self._readable)]

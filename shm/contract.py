@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shm import limits
+from shm.caches import keep
 from shm.spec import Tensor, describe, mismatch
 
 Given = tuple[str, np.dtype, tuple[int, ...]]
+_BATCH = "first (batch)"
 
 
 class Mismatch(ValueError):
@@ -37,6 +39,8 @@ class Plan:
     """With the sizes that the inputs settle filled in."""
     known: tuple[KnownOutput, ...]
     """The required outputs whose whole shape is settled."""
+    row_shapes: frozenset[tuple[str, tuple[int, ...]]]
+    """The inputs without their first axis. Only requests that agree on these can be merged."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,25 @@ class Contract:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     max_batch_size: int = 0
+    _plans: dict[tuple[Given, ...], Plan] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def plan_for(self, arrays: Mapping[str, Any]) -> Plan:
+        """`plan`, remembered for arrays like these."""
+        given = tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
+        return self._plans.get(given) or keep(self._plans, given, self.plan(given))
 
     def plan(self, given: Iterable[Given]) -> Plan:
         """Raises Mismatch, with what was expected."""
         declared = {tensor.name: tensor for tensor in self.inputs}
         sizes: dict[str, int] = {}
-        reshapes, input_bytes, missing = {}, 0, dict(declared)
+        reshapes, row_shapes, input_bytes, missing = {}, [], 0, dict(declared)
         for name, dtype, shape in given:
             tensor = missing.pop(name, None)
             if tensor and {shape, tensor.dims} == {(), (1,)}:
                 shape = reshapes[name] = tensor.dims
             if tensor is None or not tensor.accepts(dtype, shape):
                 raise Mismatch(f"input {mismatch(self.inputs, name, dtype, shape)}")
+            row_shapes.append((name, shape[1:]))
             input_bytes += math.prod(shape) * dtype.itemsize
             for axis, size in zip(self._axes(tensor), shape, strict=True):
                 if isinstance(axis, str) and sizes.setdefault(axis, size) != size:
@@ -80,7 +91,7 @@ class Contract:
         )
         if any(output.nbytes > limits.MAX_TENSOR_BYTES for output in known):
             raise Mismatch(f"an output would pass the limit of {limits.MAX_TENSOR_BYTES:,} bytes; send less")
-        return Plan(rows, input_bytes, reshapes, outputs, known)
+        return Plan(rows, input_bytes, reshapes, outputs, known, frozenset(row_shapes))
 
     def to_json(self) -> dict[str, Any]:
         def listed(tensors: Sequence[Tensor]) -> list[Any]:
@@ -101,6 +112,3 @@ class Contract:
     def _settled(self, tensor: Tensor, sizes: dict[str, int]) -> Tensor:
         shape = [sizes.get(axis, -1) if isinstance(axis, str) else axis for axis in self._axes(tensor)]
         return Tensor(tensor.name, tensor.dtype, shape, optional=tensor.optional)
-
-
-_BATCH = "first (batch)"

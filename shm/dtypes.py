@@ -7,7 +7,6 @@ from numpy.typing import DTypeLike
 
 MAX_RANK = 16
 
-# The order is the type code in frames: append, never reorder.
 BY_TRITON_NAME: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),
     "UINT8": np.dtype(np.uint8),

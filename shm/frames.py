@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shm import dtypes, limits
+from shm.caches import keep
 
 SIZES = struct.Struct("<II")
 PLACE = struct.Struct("<QQ")
 OFFER = struct.Struct("<QQQQ")
 _ALIGNMENT = 16
-_CACHED_LAYOUTS = 1024
 _CACHED_HEAD_BYTES = 4096
 
 
@@ -136,9 +136,7 @@ def failure_frame(status: str, message: str) -> bytes:
 def remember(cache: dict[Any, Any], key: Any, value: Any, layout: Layout) -> None:
     """Cache something about a layout, within bounds that hold however shapes and parameters vary."""
     if len(layout.head) <= _CACHED_HEAD_BYTES:
-        if len(cache) >= _CACHED_LAYOUTS:
-            cache.clear()
-        cache[key] = value
+        keep(cache, key, value)
 
 
 def _checked_tensor(name: Any, type_name: Any, shape: Any, in_region: Any) -> tuple[str, np.dtype, Any, bool]:

@@ -25,6 +25,8 @@ _ASK_FOR_ROOM_FROM = 8 << 20
 _MFD_CLOEXEC_ALLOW_SEALING = 3
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 _libc = ctypes.CDLL(None, use_errno=True)
+_addressof = ctypes.addressof
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 def address_of(array: np.ndarray) -> int:
@@ -111,11 +113,15 @@ def locate(array: np.ndarray) -> tuple[int, int] | None:
     base: Any = array.base
     if base is None or (type(base) is np.ndarray and base.base is None):
         return None
-    interface = array.__array_interface__
-    address = interface["data"][0]
+    try:
+        address = _addressof(_first_byte(array))  # A third of the cost of `address_of`.
+    except (TypeError, ValueError):  # It is read-only, empty or strided.
+        if not array.flags.c_contiguous:
+            return None
+        address = address_of(array)
     starts, regions = _index.table
     position = bisect_right(starts, address)
-    if position and interface["strides"] is None and not address % array.itemsize:
+    if position and not address % array.itemsize:
         region = regions[position - 1]
         offset = address - region.address
         if offset + array.nbytes <= region.nbytes:

@@ -72,14 +72,7 @@ class Protocol(ABC):
     def repository_index(self, timeout: float | None) -> list[dict[str, Any]]: ...
 
     @abstractmethod
-    def load_model(
-        self,
-        model: str,
-        timeout: float | None,
-        config: str | None = None,
-        files: Mapping[str, bytes] | None = None,
-    ) -> None:
-        """`config` is JSON; `files` maps paths such as "1/model.onnx" to their content."""
+    def load_model(self, model: str, timeout: float | None) -> None: ...
 
     @abstractmethod
     def unload_model(self, model: str, timeout: float | None) -> None: ...

@@ -106,19 +106,8 @@ class GrpcProtocol(Protocol):
     def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
         return [_as_dict(model) for model in self._call("RepositoryIndex", timeout).models]
 
-    def load_model(
-        self,
-        model: str,
-        timeout: float | None,
-        config: str | None = None,
-        files: Mapping[str, bytes] | None = None,
-    ) -> None:
-        parameters: dict[str, Any] = {
-            f"file:{path}": {"bytes_param": data} for path, data in (files or {}).items()
-        }
-        if config is not None:
-            parameters["config"] = {"string_param": config}
-        self._call("RepositoryModelLoad", timeout, model_name=model, parameters=parameters)
+    def load_model(self, model: str, timeout: float | None) -> None:
+        self._call("RepositoryModelLoad", timeout, model_name=model)
 
     def unload_model(self, model: str, timeout: float | None) -> None:
         self._call("RepositoryModelUnload", timeout, model_name=model)

@@ -71,18 +71,8 @@ class HttpProtocol(Protocol):
     def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
         return self._call("/v2/repository/index", timeout, {})
 
-    def load_model(
-        self,
-        model: str,
-        timeout: float | None,
-        config: str | None = None,
-        files: Mapping[str, bytes] | None = None,
-    ) -> None:
-        parameters = {f"file:{path}": base64.b64encode(data).decode() for path, data in (files or {}).items()}
-        if config is not None:
-            parameters["config"] = config
-        body = {"parameters": parameters} if parameters else {}
-        self._call(f"/v2/repository/models/{quote(model, safe='')}/load", timeout, body)
+    def load_model(self, model: str, timeout: float | None) -> None:
+        self._call(f"/v2/repository/models/{quote(model, safe='')}/load", timeout, {})
 
     def unload_model(self, model: str, timeout: float | None) -> None:
         self._call(f"/v2/repository/models/{quote(model, safe='')}/unload", timeout, {})

@@ -106,7 +106,7 @@ class Packer:
             if type(array) is not _ndarray or array.dtype not in TRITON_NAMES:
                 array = as_array(name, array, self._signature)
                 if array.dtype not in TRITON_NAMES:
-                    self._signature.plan([(name, array.dtype, array.shape)])  # Says what was expected.
+                    self._signature.plan_for({name: array})  # Says what was expected.
             if type(array) is _ndarray:
                 place = None if array.base is None else _locate(array)
                 if place is None and array.nbytes <= INLINE_BYTES:
@@ -137,7 +137,7 @@ class Packer:
         entries = self._replies.get(head) or self._learn_reply(head)
         result = Result()
         result.transport = transport
-        if loan is None:
+        if loan is None or (loan.offer is None and loan.device is None and not loan.reason):
             for name, dtype, shape, _, start in entries:
                 result[name] = _ndarray(shape, dtype, reply, start)
         else:
@@ -212,10 +212,10 @@ class Packer:
         given = [tensor[:3] for tensor in tensors]
         try:
             plan = self.contract.plan(given)
-            self._signature.plan(given)  # A config may be stricter than its worker.
+            self._signature.contract.plan(given)  # A config may be stricter than its worker.
             layout = Layout(tensors, {"parameters": parameters} if parameters else None, has_offer=True)
         except (Mismatch, frames.MalformedFrame) as error:
-            raise errors.RequestRejectedError(f"model '{self._signature.name}': {error}") from None
+            raise self._signature.rejection(error) from None
         form = Form()
         form.head, form.pack, form.rows = layout.head, layout.pack, plan.rows
         form.room = form.known_room = _room_for([output.nbytes for output in plan.known], on_gpu)

@@ -19,7 +19,8 @@ from amdinfer_client._routing.result import LANE, REFERENCE, TRITON_SHM, WIRE, R
 from amdinfer_client._routing.signature import Signature
 from amdinfer_client._routing.triton_shm import TritonShm
 from shm import host
-from shm.contract import Given, Plan
+from shm.caches import keep
+from shm.contract import Plan
 from shm.dtypes import TRITON_NAMES
 
 SHARE_FROM_BYTES = 64 << 10
@@ -27,7 +28,6 @@ SHARE_FROM_BYTES = 64 << 10
 RETRY_SECONDS = 30.0
 """How long to stay on the wire after a refusal. Not for ever: replicas may share an address."""
 TRANSPORTS = ("auto", WIRE, TRITON_SHM, REFERENCE, LANE)
-_CACHED_PLANS = 1024
 _SMALL = "the tensors are small"
 
 
@@ -46,7 +46,6 @@ class Route:
         self._protocol = protocol
         self._triton_shm = triton_shm
         self._reference: Reference | None = None
-        self._plans: dict[tuple[Given, ...], Plan] = {}
         self._sent_as_they_are: dict[tuple[Any, ...], str] = {}
         self._last_output_bytes = 0
         self._refusal = ""
@@ -68,18 +67,18 @@ class Route:
             return result_of(outputs, WIRE, reason)
         result = self._choose_and_send(inputs, transport, prefer_lane, options)
         if result.transport == WIRE and self._always_goes_so(inputs, transport, result):
-            self._sent_as_they_are[likeness] = result.reason
+            keep(self._sent_as_they_are, likeness, result.reason)
         return result
 
     def _always_goes_so(self, arrays: dict[str, np.ndarray], transport: str, result: Result) -> bool:
         signature = self.signature
-        if signature.wire_dims or len(self._sent_as_they_are) >= _CACHED_PLANS:
+        if signature.wire_dims:
             return False
         if not all(
             a.ndim and a.size and a.flags.c_contiguous and a.dtype in TRITON_NAMES for a in arrays.values()
         ):
             return False
-        plan = self._plan(arrays)
+        plan = signature.plan_for(arrays)
         stays_small = result.reason == _SMALL and len(plan.known) == len(plan.outputs)
         return plan.input_bytes < SHARE_FROM_BYTES and (transport == WIRE or stays_small)
 
@@ -94,7 +93,7 @@ class Route:
         arrays = as_arrays(inputs, self.signature)
         if options.parameters:
             options = options._replace(parameters=checked_parameters(options.parameters))
-        plan = self._plan(arrays)
+        plan = self.signature.plan_for(arrays)
         if transport != "auto":
             return self._send(transport, arrays, plan, options)
         transport, reason = self._choose(arrays, plan, prefer_lane)
@@ -131,14 +130,6 @@ class Route:
     def close(self) -> None:
         if self.lanes:
             self.lanes.close()
-
-    def _plan(self, arrays: Mapping[str, Any]) -> Plan:
-        given = tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
-        if (plan := self._plans.get(given)) is None:
-            if len(self._plans) >= _CACHED_PLANS:
-                self._plans.clear()
-            plan = self._plans[given] = self.signature.plan(given)
-        return plan
 
     def _choose(self, arrays: Mapping[str, Any], plan: Plan, prefer_lane: bool) -> tuple[str, str]:
         ours = self.signature.ours

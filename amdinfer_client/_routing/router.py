@@ -85,7 +85,7 @@ class Router:
     ) -> Generator[dict[str, np.ndarray], None, None]:
         signature = self.signature(model, version, refresh=True, timeout=timeout)
         arrays = as_arrays(inputs, signature)
-        signature.plan((name, array.dtype, array.shape) for name, array in arrays.items())
+        signature.plan_for(arrays)
         options = wire.Options(checked_parameters(parameters), request_id, headers, timeout)
         if signature.streaming:
             return wire.stream(self._protocol, signature, arrays, options)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from amdinfer_client import _errors as errors
-from shm.contract import Contract, Given, Mismatch, Plan
+from shm.contract import Contract, Mismatch, Plan
 from shm.model_config import config_tensors
 from shm.reserved import DESCRIPTOR_INPUT
 from shm.spec import Tensor
@@ -59,8 +59,11 @@ class Signature:
             if seen.dims != sent.dims
         }
 
-    def plan(self, given: Iterable[Given]) -> Plan:
+    def plan_for(self, arrays: Mapping[str, Any]) -> Plan:
         try:
-            return self.contract.plan(given)
+            return self.contract.plan_for(arrays)
         except Mismatch as error:
-            raise errors.RequestRejectedError(f"model '{self.name}': {error}") from None
+            raise self.rejection(error) from None
+
+    def rejection(self, cause: Exception) -> errors.RequestRejectedError:
+        return errors.RequestRejectedError(f"model '{self.name}': {cause}")

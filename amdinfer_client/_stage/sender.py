@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols.base import Parameters
 from amdinfer_client._routing import Result, Router, Signature
 from amdinfer_client._stage.items import Piece
 
-Value = TypeVar("Value")
 _RETRY_PAUSE = 0.1
 _RESENDS = 2
 """So that an item which itself kills the worker cannot do so for ever."""
@@ -38,20 +35,12 @@ class Sender:
         return self._signature
 
     def infer(self, piece: Piece, runs_so_far: int = 0) -> Result:
-        def attempt() -> Result:
-            self._signature = self.router.signature(self.model, self.version, timeout=self.timeout)
-            target = self.transport, self.version, self.parameters
-            return self.router.infer(self.model, piece, *target, timeout=self.timeout, prefer_lane=True)
-
-        return self._patiently(attempt, _RESENDS - runs_so_far if self.resend else 0)
-
-    def note_outage(self) -> None:
-        self.down_since = self.down_since or time.monotonic()
-
-    def _patiently(self, attempt: Callable[[], Value], resends: int) -> Value:
+        resends = _RESENDS - runs_so_far if self.resend else 0
+        target = self.transport, self.version, self.parameters
         while True:
             try:
-                value = attempt()
+                self._signature = self.router.signature(self.model, self.version, timeout=self.timeout)
+                result = self.router.infer(self.model, piece, *target, timeout=self.timeout, prefer_lane=True)
             except (errors.ConnectionError, errors.ModelNotFoundError) as error:
                 # A missing model is one that is coming back only if its worker or server has just been lost.
                 if isinstance(error, errors.ConnectionError):
@@ -63,4 +52,7 @@ class Sender:
                 time.sleep(_RETRY_PAUSE)
             else:
                 self.down_since = None
-                return value
+                return result
+
+    def note_outage(self) -> None:
+        self.down_since = self.down_since or time.monotonic()

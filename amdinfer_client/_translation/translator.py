@@ -11,11 +11,11 @@ from amdinfer_client._datatype import Value
 from amdinfer_client._errors import RequestRejectedError
 from amdinfer_client._messages import InferenceRequest, InferenceResponse
 from amdinfer_client._translation.plan import Plan
+from shm.caches import keep
 
 if TYPE_CHECKING:
     from amdinfer_client._routing import Router, Signature
 
-_MAX_PLANS = 1024
 _PATH_MAX = 4096
 
 
@@ -102,9 +102,4 @@ class Translator:
             key += (tensor._name, tensor._shape, tensor._datatype, data.dtype, data.shape)
         for output in request._outputs:
             key += (output._name,)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = Plan(signature, request)
-        return plan
+        return self._plans.get(key) or keep(self._plans, key, Plan(signature, request))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from amdinfer_server.cli.exits import run_command
 from amdinfer_server.supervisor.main import serve
-from amdinfer_server.supervisor.options import add_own_flags, parse_triton_flags, port_number
+from amdinfer_server.supervisor.options import add_own_flags, boolean, parse_triton_flags, port_number
 
 _USUAL_REPOSITORY = "/mnt/models"
 
@@ -43,14 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         (["--use-polling-watcher"], "accepted; the watcher always polls"),
         (["--repository-load-existing"], "load the repository's models at the start"),
     ]:
-        add(*flags, nargs="?", const=True, default=False, type=_switch, metavar="BOOL", help=text)
+        add(*flags, nargs="?", const=True, default=False, type=boolean, metavar="BOOL", help=text)
     return parser
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("true", "false", "1", "0"):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
-    return text.lower() in ("true", "1")
 
 
 def _run(flags: list[str]) -> None:

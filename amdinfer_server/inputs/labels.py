@@ -33,7 +33,7 @@ def read_labels(file: Path, counts: Sequence[int]) -> list[str]:
     faults = []
     for count in counts:
         try:
-            return list(import_bundled("worker_kit.files").read_labels(file, count))
+            return list(import_bundled("worker_kit.labels").read_labels(file, count))
         except WorkerError as error:
             faults.append(error)
     raise InvalidRequest(str(faults[0]))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from amdinfer_server.cache import cache_folder
+from amdinfer_server.supervisor import relay
 from amdinfer_server.supervisor.locks import Locks
 from amdinfer_server.supervisor.network import Service, check_services, plan_services
 from amdinfer_server.supervisor.options import Listener, Options
@@ -15,7 +16,7 @@ from amdinfer_server.supervisor.workspace import Workspace
 from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.process import TritonProcess
 from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
-from amdinfer_worker import pulse
+from amdinfer_worker import access, pulse
 
 _DEFAULTS = [
     "--id=amdinfer",
@@ -92,12 +93,12 @@ class Launcher:
         environment = {
             **os.environ,
             **python_environment(self._site_folder),
-            "AMDINFER_ALLOWED_DIRS": json.dumps(folders),
-            "AMDINFER_ALLOW_URLS": "1" if options.allow_urls else "0",
+            access.FOLDERS_VARIABLE: json.dumps(folders),
+            access.URLS_VARIABLE: "1" if options.allow_urls else "0",
             "AMDINFER_CACHE_DIR": str(cache_folder()),
-            "AMDINFER_GRANTS_DIR": str(self._workspace.grants),
+            access.GRANTS_VARIABLE: str(self._workspace.grants),
             pulse.DIRECTORY_VARIABLE: str(self._workspace.pulses),
-            "AMDINFER_RELAY_SOCKET": str(self._workspace.relay_socket),
+            relay.SOCKET_VARIABLE: str(self._workspace.relay_socket),
         }
         if options.fallback_provider:
             environment["AMDINFER_FALLBACK_PROVIDER"] = options.fallback_provider

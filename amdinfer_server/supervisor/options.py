@@ -167,14 +167,14 @@ def triton_parser() -> argparse.ArgumentParser:
     for flag in ("--load-model", "--http-restricted-api", "--grpc-restricted-protocol"):
         add(flag, action="append", default=[])
     for service, number in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
-        add(f"--allow-{service}", type=_boolean, default=True)
+        add(f"--allow-{service}", type=boolean, default=True)
         add(f"--{service}-port", type=port_number, default=number)
         add(f"--{service}-address", default=None if service == "metrics" else LOOPBACK)
-    add("--exit-on-error", type=_boolean, default=True)
+    add("--exit-on-error", type=boolean, default=True)
     for flag in ("reuse-http-port", "reuse-grpc-port", "grpc-use-ssl", "grpc-use-ssl-mutual"):
-        add(f"--{flag}", type=_boolean, default=False)
+        add(f"--{flag}", type=boolean, default=False)
     for flag in ("--allow-sagemaker", "--allow-vertex-ai"):
-        add(flag, type=_boolean, default=False)
+        add(flag, type=boolean, default=False)
     return parser
 
 
@@ -184,7 +184,7 @@ def port_number(text: str) -> int:
     return int(text)
 
 
-def _boolean(text: str) -> bool:
+def boolean(text: str) -> bool:
     word = text.strip().lower()
     if word not in ("true", "on", "1", "false", "off", "0"):
         raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")

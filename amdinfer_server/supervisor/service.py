@@ -19,8 +19,8 @@ from typing import Any
 
 from amdinfer_server.errors import InvalidRequest, ServerError
 from amdinfer_server.supervisor.operations import Operations
+from amdinfer_server.supervisor.relay import MAX_MESSAGE_BYTES
 
-MAX_MESSAGE_BYTES = 1 << 20
 MAX_RUNNING = 512
 _KEPT_REPLIES = 4096
 _KEPT_SECONDS = 120

@@ -55,9 +55,8 @@ class StreamingInstance:
                         f"the worker has its limit of {limits.MAX_STREAMS} streams; try again later"
                     )
                 inputs = tensors.request_inputs(request, request.inputs())
-                inputs.update(
-                    {name: array.copy() for name, array in inputs.items()}
-                )  # They outlive this call.
+                # They outlive this call.
+                inputs.update({name: array.copy() for name, array in inputs.items()})
                 self._streams.put(_Stream(sender, self._answers(inputs)))
             except Exception as error:
                 self._fail(sender, *explain(error, tensors.log_error))
@@ -73,7 +72,7 @@ class StreamingInstance:
             self._pulse.close()
 
     def _answers(self, inputs: Inputs) -> Generator[Arrays, None, None]:
-        plan = self._contract.plan((name, array.dtype, array.shape) for name, array in inputs.items())
+        plan = self._contract.plan_for(inputs)
         for name, shape in plan.reshapes.items():
             inputs[name] = inputs[name].reshape(shape)
         self._tally.input_bytes += plan.input_bytes

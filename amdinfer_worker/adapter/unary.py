@@ -66,7 +66,7 @@ class UnaryInstance:
             if TRITON_SHM_PARAMETER in inputs.parameters:
                 tally = self._by_triton_shm
                 inputs.parameters = {k: v for k, v in inputs.parameters.items() if k != TRITON_SHM_PARAMETER}
-            plan = self._engine.plan(inputs)
+            plan = self._engine.contract.plan_for(inputs)
             for name, shape in plan.reshapes.items():
                 inputs[name] = inputs[name].reshape(shape)
             return Job(plan, inputs, tally)

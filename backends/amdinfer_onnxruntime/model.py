@@ -44,7 +44,7 @@ class OnnxWorker(Worker):
         self._as_they_are = self.device == "cpu" and len(self._outputs) == len(model.outputs)
 
     def run(self, inputs: Inputs, out: Arrays) -> Arrays:
-        results = self._session.run(inputs, out)
+        results = self._session.run_declared(inputs, out)
         if self._as_they_are:
             return results
         if self.device == "cpu":

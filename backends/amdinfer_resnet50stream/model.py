@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 from worker_kit.extras import require
-from worker_kit.files import existing_file, read_labels
+from worker_kit.files import existing_file
+from worker_kit.labels import read_labels
 from worker_kit.onnx_serving.classifier import SIDE, Classifier
 from worker_kit.parameters import bounded
 from worker_kit.video import Video

@@ -1,5 +1,6 @@
 import pytest
-from worker_kit.files import model_file, read_labels
+from worker_kit.files import model_file
+from worker_kit.labels import read_labels
 
 from amdinfer_worker import Settings, WorkerError
 from tests.support.workers import settings

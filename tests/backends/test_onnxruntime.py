@@ -4,6 +4,7 @@ from amdinfer_onnxruntime.model import OnnxWorker
 
 from amdinfer_worker import BadInput, Inputs, Settings, Tensor, WorkerError
 from model_runtime import available_providers
+from shm.limits import INLINE_BYTES
 from tests.support.onnx_models import DOUBLE, write_onnx
 from tests.support.workers import run, settings
 
@@ -18,9 +19,19 @@ def worker_for(folder, graph, **parameters):
 
 
 def test_the_output_is_written_into_the_callers_array(tmp_path):
-    y = np.zeros_like(X)
-    assert worker_for(tmp_path, DOUBLE, threads=2, spin_us=0).run(Inputs(x=X), {"y": y})["y"] is y
-    np.testing.assert_array_equal(y, 2 * X)
+    x = np.tile(X, (INLINE_BYTES // X.nbytes + 1, 1))
+    y = np.zeros_like(x)
+    assert worker_for(tmp_path, DOUBLE, threads=2, spin_us=0).run(Inputs(x=x), {"y": y})["y"] is y
+    np.testing.assert_array_equal(y, 2 * x)
+
+
+def test_small_outputs_keep_their_names(tmp_path):
+    graph = "(float[n, 4] x) => (float[n, 4] z, float[n, 4] y) { y = Neg(x) z = Add(x, x) }"
+    outputs = run(worker_for(tmp_path, graph), x=X)
+    assert {name: array.tolist() for name, array in outputs.items()} == {
+        "y": (-X).tolist(),
+        "z": (2 * X).tolist(),
+    }
 
 
 def test_scalars_stay_scalars(tmp_path):
@@ -34,13 +45,13 @@ def test_a_file_that_misstates_its_output_still_gives_the_right_answer(tmp_path,
     assert capfd.readouterr().err == ""
 
 
-def test_values_that_the_model_rejects_are_the_callers_fault_and_change_nothing(tmp_path):
+@pytest.mark.parametrize("length", [1, INLINE_BYTES])
+def test_values_that_the_model_rejects_are_the_callers_fault_and_change_nothing(tmp_path, length):
     worker = worker_for(tmp_path, "(int64[n] i) => (float[n] y) <float[2] t = {5, 6}> { y = Gather(t, i) }")
     with pytest.raises(BadInput, match="out of data bounds"):
-        run(worker, i=[2])
-    y = np.zeros(1, np.float32)
-    worker.run(Inputs(i=np.array([1])), {"y": y})
-    assert y.tolist() == [6]
+        worker.run(Inputs(i=np.full(length, 2)), {"y": np.zeros(length, np.float32)})
+    outputs = worker.run(Inputs(i=np.full(length, 1)), {"y": np.zeros(length, np.float32)})
+    assert outputs["y"].tolist() == [6] * length
 
 
 @pytest.mark.parametrize("linked", [False, True])

@@ -17,6 +17,7 @@ from amdinfer_client import GrpcClient
 from amdinfer_worker import BadInput, Settings, WorkerError
 from shm.wrappers import PooledModel
 from tests.support.mappings import file_position
+from tests.support.observe import memfds
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 from tests.support.xclbin import SCALE_ADD, write_xclbin
 from tests.support.xrt import EXAMPLE, PLATFORMS, Card, double_environment, noop_environment, using
@@ -199,11 +200,11 @@ class TestOnTheDouble:
 
     def test_the_example_client_checks_the_example_kernel_and_its_pages_are_let_go(self, server):
         (pid,) = server.worker_pids("scale_add")
-        before = shared_files(pid)
+        before = memfds(pid)
         command = [sys.executable, EXAMPLE / "client.py", "--address", server.grpc]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         assert done.stdout == "1048576 elements are right (transport: reference)\n", done.stderr
-        wait_until(lambda: shared_files(pid) <= before, what="the worker to free its user-pointer buffers")
+        wait_until(lambda: memfds(pid) <= before, what="the worker to free its user-pointer buffers")
 
     def test_a_worker_can_be_loaded_from_parameters_alone(self, server, repository):
         xclbin = repository / "scale_add/1/scale_add.xclbin"
@@ -212,9 +213,3 @@ class TestOnTheDouble:
         with GrpcClient(server.grpc) as client:
             result = client.infer(client.workerLoad("xrt", parameters), inputs)
         np.testing.assert_array_equal(result["c"], 2.5 * inputs["a"] + inputs["b"])
-
-
-def shared_files(pid):
-    return {
-        line.split()[4] for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:" in line
-    }

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.compose import compose_config, start_service
 from tests.support.containers import CHANGES_USER, as_program, checkout_image
+from tests.support.observe import memfds
 from tests.support.probe_models import add_foreign, add_worker
 from tests.support.triton import CHECKOUT, wait_until
 
@@ -88,11 +89,6 @@ def hold_a_tensor(address):
     time.sleep(200)
 
 
-def memory_files(process):
-    with open(f"/proc/{process.pid}/maps") as maps:
-        return {line.split()[4] for line in maps if "/memfd:" in line}
-
-
 def test_the_worker_maps_the_pipelines_own_pages_and_lets_go_when_it_dies(server, pipeline, volumes):
     (worker,) = [p for p in server.main_process.children(True) if "/probe/" in "".join(p.cmdline()[1:2])]
     with pipeline(command=as_program(hold_a_tensor, ADDRESS)) as container:
@@ -102,10 +98,10 @@ def test_the_worker_maps_the_pipelines_own_pages_and_lets_go_when_it_dies(server
             assert len(namespaces) == 3, kind
         if CHANGES_USER:
             assert (worker.uids().real, caller.uids().real) == (10001, 10002)
-        shared = memory_files(caller) & memory_files(worker)
+        shared = memfds(caller.pid) & memfds(worker.pid)
         assert shared
         assert all(stat.S_ISSOCK(file.stat().st_mode) for file in (volumes / "sockets").iterdir())
-    wait_until(lambda: not shared & memory_files(worker))
+    wait_until(lambda: not shared & memfds(worker.pid))
 
     (left_behind,) = (volumes / "sockets").glob("amdinfer-*")
     pipeline(command=as_program(add_one, ADDRESS, "probe", 1 << 20)).result()

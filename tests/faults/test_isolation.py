@@ -2,10 +2,8 @@
 
 import json
 import os
-import re
 import signal
 import socket
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +16,7 @@ from shm.descriptor import Descriptor, Purpose
 from shm.frames import OFFER
 from shm.handshake import Kind, Notice, OwnerAddress
 from tests.support.callers import X, assert_serves, is_right, python_process
-from tests.support.observe import status_bytes
+from tests.support.observe import mapped, memfds, status_bytes
 from tests.support.raw_lane import RawClient, inline_frame, next_reply, read_reply, shared_frame, silent_owner
 from tests.support.triton import wait_until
 
@@ -45,14 +43,6 @@ NEIGHBOUR = """
 def is_intact(neighbour):
     print("null", file=neighbour.stdin)
     return json.loads(neighbour.stdout.readline())[0]
-
-
-def mapped(pid, pattern):
-    return set(re.findall(pattern, Path(f"/proc/{pid}/maps").read_text()))
-
-
-def memfds(pid):
-    return mapped(pid, r"(\d+) +/memfd:amdinfer")
 
 
 def files(pid):

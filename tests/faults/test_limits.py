@@ -64,6 +64,10 @@ def raw(server):
     return RawClient(server, "probe")
 
 
+def address_for(kind, server):
+    return server.http if kind is HttpClient else server.grpc
+
+
 def head(tensors, note=None):
     text = json.dumps([tensors, note or {}, True]).encode()
     size = SIZES.size + len(text) + -(SIZES.size + len(text)) % 16
@@ -165,7 +169,7 @@ def test_streams_per_worker(server):
 @pytest.mark.parametrize("transport", ["wire", "triton-shm", "reference"])
 @pytest.mark.parametrize("kind", [HttpClient, GrpcClient])
 def test_a_queue_policy_refuses_while_the_worker_is_still_busy(server, tmp_path, kind, transport):
-    with kind(server.http if kind is HttpClient else server.grpc, transport=transport) as client:
+    with kind(address_for(kind, server), transport=transport) as client:
         client.infer("bounded", {"x": X})
         request = (client.infer, "bounded", {"x": X})
         with ThreadPoolExecutor(8) as threads:
@@ -187,7 +191,7 @@ def test_the_requests_past_the_queue_limit_are_refused(server, worker, tmp_path,
     pulse = workspace_of(server.triton_pid) / "pulses"
     with (
         memory_cap(worker, CAP),
-        kind(server.http if kind is HttpClient else server.grpc, transport=transport) as client,
+        kind(address_for(kind, server), transport=transport) as client,
         ThreadPoolExecutor(1 + QUEUE + excess) as threads,
     ):
         request = (client.infer, "probe", {"x": X})
@@ -237,16 +241,18 @@ def test_a_worker_with_no_room_for_a_region_says_so_and_auto_takes_the_wire(serv
 
 SHORT_OF_FILES = """
     import contextlib, json, os, resource, sys
-    from amdinfer_client import HttpClient
+    import amdinfer_client
     from tests.support.callers import X, is_right, outcome_of
 
-    HttpClient(sys.argv[1]).infer("probe", {"x": X}, "wire")
+    kind = getattr(amdinfer_client, sys.argv[3])
+    first = kind(sys.argv[1])  # The libraries load and start before the files run out.
+    first.infer("probe", {"x": X}, "wire")
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     hoard, seen = [], []
     with contextlib.suppress(OSError):
         while True:
             hoard.append(os.dup(0))
-    client = HttpClient(sys.argv[1], transport=sys.argv[2], timeout=20)
+    client = kind(sys.argv[1], transport=sys.argv[2], timeout=20)
     while not is_right(outcome := outcome_of(client.infer, "probe", {"x": X})):
         seen.append([isinstance(outcome, (OSError, RuntimeError)), str(outcome)])
         os.close(hoard.pop())
@@ -255,8 +261,9 @@ SHORT_OF_FILES = """
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_client_gets_an_error_at_each_file_that_it_lacks(server, transport):
-    with python_process(SHORT_OF_FILES, server.http, transport) as process:
+@pytest.mark.parametrize("kind", [HttpClient, GrpcClient])
+def test_a_client_gets_an_error_at_each_file_that_it_lacks(server, kind, transport):
+    with python_process(SHORT_OF_FILES, address_for(kind, server), transport, kind.__name__) as process:
         seen = json.loads(process.stdout.readline())
     assert seen
     for is_ordinary, message in seen:
@@ -266,12 +273,12 @@ def test_a_client_gets_an_error_at_each_file_that_it_lacks(server, transport):
 SHORT_OF_MEMORY = """
     import json, resource, sys
     import numpy as np, shm
-    from amdinfer_client import HttpClient
+    import amdinfer_client
     from tests.support.callers import X, is_right, outcome_of, soft_limit
     from tests.support.exactness import TRANSPORTS
     from tests.support.observe import status_bytes
 
-    client, large = HttpClient(sys.argv[1]), np.zeros(20 << 20, np.float32)
+    client, large = getattr(amdinfer_client, sys.argv[2])(sys.argv[1]), np.zeros(20 << 20, np.float32)
     for transport in TRANSPORTS:
         client.infer("probe", {"x": X}, transport)
         with soft_limit(0, resource.RLIMIT_AS, status_bytes("self", "VmSize") + (8 << 20)):
@@ -281,8 +288,9 @@ SHORT_OF_MEMORY = """
 """
 
 
-def test_a_client_out_of_memory_gets_an_error_and_goes_on(server):
-    with python_process(SHORT_OF_MEMORY, server.http) as process:
+@pytest.mark.parametrize("kind", [HttpClient, GrpcClient])
+def test_a_client_out_of_memory_gets_an_error_and_goes_on(server, kind):
+    with python_process(SHORT_OF_MEMORY, address_for(kind, server), kind.__name__) as process:
         seen = [json.loads(line) for line in process.stdout]
     assert [outcome[:2] for outcome in seen] == [[True, True]] * len(TRANSPORTS), seen
     assert not any("/dev/shm" in message for _, _, message in seen)

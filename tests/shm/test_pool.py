@@ -113,6 +113,10 @@ def test_only_contiguous_aligned_views_are_shared():
     assert all(map(shm.is_shared, [array, array[2:], array[3], array.reshape(-1), np.from_dlpack(array)]))
     unaligned = array.reshape(-1).view(np.uint8)[1:9].view(np.float32)
     assert not any(map(shm.is_shared, [array.T, array[:, :4], array[::2], unaligned, array.copy(), [1]]))
+    place = host.locate(array[2:])
+    array.flags.writeable = False
+    assert place and host.locate(array[2:]) == place
+    assert not shm.is_shared(array.T)
 
 
 def test_a_region_cannot_be_cut_short():

@@ -21,6 +21,15 @@ def status_bytes(pid, field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
+def mapped(pid, pattern):
+    return set(re.findall(pattern, Path(f"/proc/{pid}/maps").read_text()))
+
+
+def memfds(pid):
+    """The inodes of our regions that a process has mapped."""
+    return mapped(pid, r"(\d+) +/memfd:amdinfer")
+
+
 def mapped_regions(pid):
     return Path(f"/proc/{pid}/maps").read_text().count("memfd:amdinfer")
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import onnxruntime
 import psutil
 
-from amdinfer_worker import Arrays, BadInput, Settings, WorkerError
+from amdinfer_worker import Arrays, BadInput, Inputs, Settings, WorkerError
 from model_runtime import (
     DeviceFaultError,
     DeviceUnavailableError,
@@ -21,7 +21,8 @@ from model_runtime import (
     OnnxOptions,
 )
 from model_runtime.popef import Model
-from worker_kit.batching import bounded
+from shm.limits import INLINE_BYTES
+from worker_kit.parameters import bounded
 
 _log = logging.getLogger(__name__)
 _ERRORS_ONLY = 3
@@ -65,6 +66,22 @@ class Session:
             raise WorkerError(str(error)) from None
         self.device = f"cuda:{gpu}" if self.provider in _NVIDIA_PROVIDERS else "cpu"
         """Where arrays may lie. Host arrays always do, and then the results are on the host too."""
+        self._direct_run = self._runner._direct_run()
+
+    def run_declared(self, inputs: Inputs, out: Arrays) -> Arrays:
+        """`run`, for inputs that are known to have the model's own types and shapes."""
+        if self._direct_run is None:
+            return self.run(inputs, out)
+        for array in out.values():
+            # A smaller output is copied into the reply, which costs less than binding memory for it.
+            if array.nbytes > INLINE_BYTES:
+                return self.run(inputs, out)
+        try:
+            return self._direct_run(inputs)
+        except DeviceFaultError as error:
+            raise WorkerError(str(error)) from None
+        except ExecutionError as error:
+            raise BadInput(str(error)) from None
 
     def run(self, inputs: Arrays, out: Arrays) -> Arrays:
         """Return every output, written into `out` where that has an array for it."""
@@ -80,6 +97,7 @@ class Session:
             raise BadInput(str(error)) from None
 
     def close(self) -> None:
+        self._direct_run = None
         self._runner.close()
 
 
