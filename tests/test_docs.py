@@ -11,7 +11,7 @@ from tests.support.triton import CHECKOUT, RunningServer
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "examples/README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PROGRAMS = {
-    f"{page.stem}-{number}": code
+    f"{page.relative_to(CHECKOUT)}-{number}": code
     for page in PAGES
     for number, (kind, code) in enumerate(BLOCK.findall(page.read_text()))
     if kind == "python"

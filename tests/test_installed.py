@@ -2,15 +2,14 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from amdinfer_client import GrpcClient, HttpClient
-from tests.support.environments import make_environment, run_tool
+from tests.support.environments import make_environment, uv
 from tests.support.probe_models import add_worker
+from tests.support.programs import output_of
 from tests.support.triton import CHECKOUT, RunningServer
 
 pytestmark = pytest.mark.timeout(600)
@@ -18,16 +17,14 @@ pytestmark = pytest.mark.timeout(600)
 
 def run_outside(folder, *command):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return output_of(*command, cwd=folder, env=environment)
 
 
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
     """Python 3.10 and NumPy 1.26, from a wheel."""
     folder = tmp_path_factory.mktemp("from a wheel")
-    run_tool(sys.executable, "-m", "uv", "build", "--wheel", "--out-dir", folder, CHECKOUT)
+    uv("build", "--wheel", "--out-dir", folder, CHECKOUT)
     (wheel,) = folder.glob("*.whl")
     return make_environment(
         folder / "venv", "3.10", f"amdinfer-triton[demo] @ {wheel.as_uri()}", "numpy==1.26.*"

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
@@ -12,6 +11,7 @@ import pytest
 import amdinfer
 from amdinfer import GrpcClient, HttpClient
 from tests.support.api_models import request, tensor
+from tests.support.certificates import self_signed
 from tests.support.triton import RunningServer, free_port
 
 
@@ -30,11 +30,8 @@ def locked(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls files")
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test "
-    command += "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return {"ca_file": folder / "cert.pem", "cert_file": folder / "cert.pem", "key_file": folder / "key.pem"}
+    cert_file, key_file = self_signed(tmp_path_factory.mktemp("tls files"))
+    return {"ca_file": cert_file, "cert_file": cert_file, "key_file": key_file}
 
 
 @contextmanager
@@ -125,9 +122,10 @@ def test_a_native_client_does_not_keep_a_dropped_server_alive():
 
 @NETWORK_CLIENTS
 def test_the_api_key(make, locked, monkeypatch):
-    with make(locked[make]) as stranger, pytest.raises(amdinfer.BadStatus, match="api_key"):
+    with make(locked[make]) as stranger:
         assert stranger.serverLive()
-        stranger.modelList()
+        with pytest.raises(amdinfer.BadStatus, match="api_key"):
+            stranger.modelList()
     with make(f"http://{locked[make]}", api_key="sesame") as client:
         assert client.modelList() == []
     monkeypatch.setenv("AMDINFER_API_KEY", "sesame")

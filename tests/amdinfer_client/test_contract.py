@@ -1,20 +1,20 @@
 """One contract, on all four clients, against a real Triton."""
 
 import asyncio
-import base64
 import importlib.util
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
-import onnx.parser
 import pytest
 
 import amdinfer
 import shm
 from amdinfer import DataType
 from tests.support.api_models import request, tensor, text, write_repository
+from tests.support.media import bgr_of, write_video
+from tests.support.onnx_models import write_onnx
 from tests.support.triton import free_port
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -245,9 +245,8 @@ class TestRequests:
         cv2.imwrite(str(tmp_path / "dark.png"), np.full((8, 16, 3), 10, np.uint8))
         sent = amdinfer.ImageInferenceRequest(str(tmp_path / "dark.png"), False)
         output = only_output(client.modelInfer("invertimage", sent))
-        jpeg = np.frombuffer(base64.b64decode(output.getStringData()), np.uint8)
         assert (output.name, output.datatype) == ("input0", DataType.STRING)
-        np.testing.assert_allclose(cv2.imdecode(jpeg, cv2.IMREAD_COLOR), np.full((8, 16, 3), 245), atol=2)
+        np.testing.assert_allclose(bgr_of(output.getStringData()), np.full((8, 16, 3), 245), atol=2)
 
     @pytest.mark.parametrize(
         ("model", "tensors", "message"),
@@ -279,13 +278,15 @@ class TestRequests:
         with pytest.raises(amdinfer.BadStatus, match="not today"):
             client.modelInfer("mirror", request(text("x"), refuse="not today"))
 
-    def test_a_call_times_out(self, client):
-        with pytest.raises(amdinfer.TimeoutError):
-            client.modelInfer("mirror", request(text("slow"), sleep=0.3), timeout=0.05)
-        assert (
-            bytes(client.modelInfer("mirror", request(text("next"))).getOutputs()[0].getStringData())
-            == b"next"
-        )
+    def test_a_call_times_out_and_the_next_gets_its_own_answer(self, client, tmp_path):
+        gate = tmp_path / "gate"
+        try:
+            with pytest.raises(amdinfer.TimeoutError):
+                client.modelInfer("mirror", request(text("slow"), until=str(gate)), timeout=0.05)
+        finally:
+            gate.touch()
+        response = client.modelInfer("mirror", request(text("next")))
+        assert bytes(response.getOutputs()[0].getStringData()) == b"next"
 
     @pytest.mark.parametrize("transport", ["wire", "reference", "lane"])
     def test_a_transport_can_be_named(self, client, transport):
@@ -366,12 +367,9 @@ class TestStreams:
             socket.modelRecv()
 
     def test_a_script_streams_its_own_video(self, socket, tmp_path):
-        video = cv2.VideoWriter(str(tmp_path / "my clip.avi"), cv2.VideoWriter_fourcc(*"MJPG"), 15, (32, 16))
-        for _ in range(3):
-            video.write(np.zeros((16, 32, 3), np.uint8))
-        video.release()
+        video = write_video(tmp_path / "my clip.avi", np.zeros((3, 16, 32, 3), np.uint8))
         for count, frames in ((2, 2), (99, 3)):
-            path = text(str(tmp_path / "my clip.avi"))
+            path = text(str(video))
             path.parameters.put("count", count)
             socket.modelInferWs("InvertVideo", request(path, key="k"))
             rate, *images = (json.loads(socket.modelRecv())["data"]["img"] for _ in range(1 + frames))
@@ -392,10 +390,14 @@ class TestStreams:
         with pytest.raises(amdinfer.ModelNotFoundError):
             socket.modelInferWs("absent", request(text("a")))
 
-    def test_a_receive_times_out_and_loses_nothing(self, socket):
-        socket.modelInferWs("count", request(text("a"), count=1, sleep=0.3))
-        with pytest.raises(amdinfer.TimeoutError):
-            socket.modelRecv(timeout=0.01)
+    def test_a_receive_times_out_and_loses_nothing(self, socket, tmp_path):
+        gate = tmp_path / "gate"
+        try:
+            socket.modelInferWs("count", request(text("a"), count=1, until=str(gate)))
+            with pytest.raises(amdinfer.TimeoutError):
+                socket.modelRecv(timeout=0.01)
+        finally:
+            gate.touch()
         assert socket.modelRecv() == "a0"
 
     def test_close_abandons_a_stream_and_the_client_goes_on(self, socket):
@@ -411,16 +413,10 @@ def test_an_endpoint_that_another_client_replaced(clients, tmp_path):
     old = request(tensor(A, "q"))
     for client in clients.values():
         client.modelInfer("migraphx", old)
-    model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["" : 17]>'
-        "other (int64[n, 3, 2] x) => (int64[n, 3, 2] y) { y = Neg(x) }"
-    )
-    onnx.save(model, tmp_path / "other.onnx")
+    negation = write_onnx(tmp_path, "(int64[n, 3, 2] x) => (int64[n, 3, 2] y) { y = Neg(x) }")
     with amdinfer.NativeClient() as other:
         amdinfer.unloadModels(other, ["migraphx"])
         amdinfer.waitUntilModelNotReady(other, "migraphx")
-        assert (
-            other.workerLoad("migraphx", {"model": tmp_path / "other.onnx", "provider": "cpu"}) == "migraphx"
-        )
+        assert other.workerLoad("migraphx", {"model": negation, "provider": "cpu"}) == "migraphx"
     for client in clients.values():
         np.testing.assert_array_equal(only_output(client.modelInfer("migraphx", old)), -A.reshape(3, 2))

@@ -18,7 +18,7 @@ from tests.support.api_models import tensor, text
 IMAGE = (-1, 3, 4, 5)
 
 
-def sent(one, dtype, dims, backend="python"):
+def as_sent(one, dtype, dims, backend="python"):
     model = SimpleNamespace(name="m", backend=backend, max_batch_size=0, inputs=[Tensor("x", dtype, dims)])
     (step,) = plan_inputs(model, [one])
     return step.convert(one._data) if step.convert else one._data
@@ -61,7 +61,7 @@ def test_a_fit_is_as_declared_and_keeps_every_element(shape, declared, batched, 
 
 def test_data_is_viewed_and_not_copied():
     data = np.arange(60, dtype=np.float32)
-    assert np.shares_memory(sent(tensor(data, "f"), "f", IMAGE), data)
+    assert np.shares_memory(as_sent(tensor(data, "f"), "f", IMAGE), data)
 
 
 @pytest.mark.parametrize(
@@ -77,32 +77,32 @@ def test_data_is_viewed_and_not_copied():
 def test_mismatches_that_work_in_amdinfer_still_work(setter, data, datatype, expected):
     one = InferenceRequestInput(None, [1], datatype)
     getattr(one, setter)(data)
-    np.testing.assert_array_equal(sent(one, expected.dtype, [1]), expected, strict=True)
+    np.testing.assert_array_equal(as_sent(one, expected.dtype, [1]), expected, strict=True)
 
 
 def test_integers_are_not_passed_off_as_floats():
     one = tensor([1], "i")
     one.datatype = DataType.FP32
     with pytest.raises(amdinfer.RequestRejectedError, match="holds INT32 data, but its datatype is FP32"):
-        sent(one, "f", [1])
+        as_sent(one, "f", [1])
 
 
 def test_only_amdinfers_workers_overlook_the_sign():
-    assert sent(tensor([3], "i"), "I", [1], "amdinfer_echo").dtype == np.uint32
+    assert as_sent(tensor([3], "i"), "I", [1], "amdinfer_echo").dtype == np.uint32
     with pytest.raises(amdinfer.RequestRejectedError, match="is INT32; expected 'x' UINT32"):
-        sent(tensor([3], "i"), "I", [1])
+        as_sent(tensor([3], "i"), "I", [1])
 
 
 def test_surplus_rows_are_left_out_with_a_warning():
     one = InferenceRequestInput(np.arange(6).reshape(3, 2), [1, 2], DataType.INT64)
     with pytest.warns(UserWarning, match="more rows"):
-        assert sent(one, "q", [-1, 2]).tolist() == [[0, 1]]
+        assert as_sent(one, "q", [-1, 2]).tolist() == [[0, 1]]
 
 
 def test_text_is_never_cut_to_a_count_of_characters():
     one = text("żółw")
     one.shape = [4]
     with pytest.raises(amdinfer.RequestRejectedError, match=r"holds 7 bytes of STRING, but its shape \[4\]"):
-        sent(one, "B", [-1])
+        as_sent(one, "B", [-1])
     one.shape = [1]
-    assert sent(one, "B", [-1]).tobytes().decode() == "żółw"
+    assert as_sent(one, "B", [-1]).tobytes().decode() == "żółw"

@@ -1,6 +1,5 @@
 """What a server refuses by default, and what a key and TLS add, on both protocols."""
 
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from amdinfer_client import BadStatus, ConnectionError, GrpcClient, HttpClient, 
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.supervisor.network import Service, check_services
 from amdinfer_server.supervisor.options import Listener
+from tests.support.certificates import self_signed
 from tests.support.faulty import QUICK, TENSORS, add_faulty, call, workspace_of
 from tests.support.triton import RunningServer, StartError, wait_until
 
@@ -51,7 +51,7 @@ def connect(server, protocol, key=KEY):
     )
 
 
-def stream(client, source):
+def stream_video(client, source):
     return list(
         client.stream(
             "video", {"video_text": np.frombuffer(source.encode(), np.uint8)}, parameters={"key": "0"}
@@ -104,7 +104,11 @@ def test_all_but_health_needs_the_key(server, protocol, key):
     with connect(server, protocol, key) as client:
         assert client.serverReady()
         assert client.modelReady("video")
-        for attempt in (client.modelList, lambda: client.workerLoad("echo"), lambda: stream(client, "a")):
+        for attempt in (
+            client.modelList,
+            lambda: client.workerLoad("echo"),
+            lambda: stream_video(client, "a"),
+        ):
             with pytest.raises(BadStatus, match="API key"):
                 attempt()
     with connect(server, protocol) as client:
@@ -122,11 +126,11 @@ def test_media_is_confined_to_allowed_folders_and_no_url_is_fetched(server, prot
     with connect(server, protocol) as client:
         for path in ("private.onnx", "allowed/../private.onnx", "allowed/link.onnx"):
             with pytest.raises(BadStatus, match="--allow-dir"):
-                stream(client, str(folder / path))
+                stream_video(client, str(folder / path))
         with pytest.raises(BadStatus, match="--allow-urls"):
-            stream(client, f"http://{server.http}/v2")
+            stream_video(client, f"http://{server.http}/v2")
         with pytest.raises(BadStatus, match="Cannot open video"):
-            stream(client, str(folder / "allowed/noise.mp4"))
+            stream_video(client, str(folder / "allowed/noise.mp4"))
 
 
 def test_models_are_confined_to_allowed_folders(server, protocol, folder):
@@ -136,12 +140,7 @@ def test_models_are_confined_to_allowed_folders(server, protocol, folder):
 
 
 def test_grpc_takes_mutual_tls_and_poll_mode_takes_no_loads(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", key]
-    subprocess.run(
-        ["openssl", "req", "-x509", *new_key, "-out", certificate, *subject], check=True, capture_output=True
-    )
+    certificate, key = self_signed(tmp_path)
     (tmp_path / "models").mkdir()
     flags = ["--allow-http=false", "--grpc-use-ssl-mutual=true", f"--grpc-server-key={key}"]
     flags += [f"--grpc-server-cert={certificate}", f"--grpc-root-cert={certificate}"]

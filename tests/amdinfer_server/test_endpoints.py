@@ -6,12 +6,10 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx import TensorProto, helper
 
 from amdinfer_client import (
     BadStatus,
@@ -23,9 +21,11 @@ from amdinfer_client import (
 )
 from amdinfer_client._control import CONTROL_MODEL
 from tests.support.faulty import add_faulty, call, workspace_of
+from tests.support.onnx_models import write_onnx
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
 LIMIT = 4
+NEGATION = "(float[batch, 2] x) => (float[batch, 2] y) { y = Neg(x) }"
 DIALECT = """\ufeff# As amdinfer's own sample has it, with tensors that the model does not have.\r
 name: "unused"\r
 platform: "ONNX_onnxv1"\r
@@ -35,19 +35,12 @@ parameters { key: "batch" value { int64_param: 3 } }\r
 """
 
 
-def save_negation(path):
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 2]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "negation", [x], [y])
-    path.parent.mkdir(parents=True)
-    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), path)
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("endpoints") / "dépôt de modèles"
     add_faulty(root, "faulty")
     shutil.copytree(CHECKOUT / "model_repository/echomulti", root / "echomulti")
-    save_negation(root / "Negate/Negate/1/saved_model.onnx")
+    write_onnx(root / "Negate/Negate/1", NEGATION, "saved_model.onnx")
     (root / "Negate/Negate/config.pbtxt").write_text(DIALECT, "utf-8", newline="")
     (root / "twice/1").mkdir(parents=True)
     (root / "twice/config.pbtxt").write_text("""platform: "ensemble"
@@ -139,7 +132,7 @@ def test_a_slow_load_blocks_no_other_call(server, client, tmp_path):
 
 
 def test_a_folders_model_follows_its_instances_and_its_files_even_back_in_time(server, client, repository):
-    save_negation(file := repository / "bare/1/model.onnx")
+    write_onnx(repository / "bare/1", NEGATION)
     client.modelLoad("bare")
     usual = set(server.worker_pids("bare"))
     client.modelLoad("bare", {"share": False})
@@ -147,9 +140,7 @@ def test_a_folders_model_follows_its_instances_and_its_files_even_back_in_time(s
     client.modelUnload("bare")
     wait_until(lambda: len(server.worker_pids("bare")) == len(usual))
 
-    model = onnx.load(file)
-    model.graph.node[0].op_type = "Abs"
-    onnx.save(model, file)
+    file = write_onnx(repository / "bare/1", NEGATION.replace("Neg", "Abs"))
     os.utime(file, (0, 0))
     client.modelLoad("bare")
     assert client.infer("bare", {"x": np.array([[1, -2]], np.float32)})["y"].tolist() == [[1, 2]]

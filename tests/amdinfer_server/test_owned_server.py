@@ -59,9 +59,12 @@ def test_several_run_at_once_and_each_ends_with_its_object():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(Server.startHttp, servers, ports))
     if (child := os.fork()) == 0:
-        servers[1].close()
-        os._exit(0)
-    os.waitpid(child, 0)
+        try:
+            servers[1].close()  # A forked child must leave its parent's server running.
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
     first = processes_of(servers[0])
     del servers[0]
     gc.collect()

@@ -36,13 +36,13 @@ def instance():
     assert not made.logged
 
 
-def make(kind, rows, width, value, stack):
+def frame_and_answer(kind, rows, width, value, stack):
     """A frame, and its answer or a part of its refusal."""
     x = np.full((rows, width), value, np.float32)
     if kind in ("shared", "new region") and rows:
         if kind == "shared":
             shared = shm.empty(x.shape, x.dtype)
-            stack.callback(shared.fill, 0)
+            stack.callback(shared.fill, 0)  # Holds the block until the replies are in.
         else:
             region = stack.enter_context(contextlib.closing(host.HostRegion(1 << 16)))
             shared = np.ndarray(x.shape, x.dtype, region._bytes)
@@ -61,7 +61,7 @@ def make(kind, rows, width, value, stack):
     return frame, REFUSALS[kind]
 
 
-def check(reply, expected):
+def check_reply(reply, expected):
     note, outputs = read_reply(reply)
     if isinstance(expected, str):
         assert expected in note["message"]
@@ -76,12 +76,15 @@ def test_lanes_get_their_own_replies_in_order_however_their_bytes_are_split(inst
     with contextlib.ExitStack() as stack:
         expected, unsent = {}, {}
         for number, script in enumerate(scripts):
-            made = [make(*request, 100 * number + index, stack) for index, request in enumerate(script)]
+            made = [
+                frame_and_answer(*request, 100 * number + index, stack)
+                for index, request in enumerate(script)
+            ]
             lane = stack.enter_context(instance.lane())
             expected[lane] = [answer for _, answer in made]
             unsent[lane] = b"".join(frame for frame, _ in made)
         with ThreadPoolExecutor(len(scripts)) as readers:
-            replies = {lane: readers.submit(take, lane, len(expected[lane])) for lane in expected}
+            replies = {lane: readers.submit(next_replies, lane, len(expected[lane])) for lane in expected}
             while waiting := [lane for lane, rest in unsent.items() if rest]:
                 lane, size = chance.choice(waiting), chance.choice([1, 3, 7, 8, 9, 50, 300, 5000, 100_000])
                 lane.sendall(unsent[lane][:size])
@@ -89,10 +92,10 @@ def test_lanes_get_their_own_replies_in_order_however_their_bytes_are_split(inst
                 time.sleep(0)  # Lets the server see this piece alone.
         for lane, answers in expected.items():
             for reply, answer in zip(replies[lane].result(), answers, strict=True):
-                check(reply, answer)
+                check_reply(reply, answer)
 
 
-def take(lane, count):
+def next_replies(lane, count):
     return [next_reply(lane) for _ in range(count)]
 
 
@@ -104,7 +107,7 @@ def test_a_size_that_makes_no_sense_ends_only_its_own_lane(instance, size):
         broken.sendall(SIZES.pack(size, 16))
         assert not next_reply(broken)
         sound.sendall(inline_frame(x))
-        check(next_reply(sound), 2 * x)
+        check_reply(next_reply(sound), 2 * x)
 
 
 def test_a_caller_may_hang_up_at_any_byte(instance):

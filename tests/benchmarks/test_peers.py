@@ -66,8 +66,7 @@ def test_only_a_network_may_round_differently():
 
 
 @pytest.mark.parametrize("name", ["echo", "touch-0.6mb", "read-0.6mb", "inout-0.6mb", "frames"])
-def test_each_model_gives_its_answer_and_a_stale_one_is_caught(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+def test_each_model_gives_its_answer_and_a_stale_one_is_caught(name, tmp_path):
     workload = WORKLOADS[name]
     model = workload.model
     session = open_session(Plan(str(model.write(model, tmp_path)), model.inputs, model.output, 1, 1, 1, 0, 0))

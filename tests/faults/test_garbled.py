@@ -1,14 +1,11 @@
-"""Cases that fuzzing and reading turned up in the parsers of the data plane."""
+"""Garbled answers and addresses give the client's own errors."""
 
-import numpy as np
 import pytest
 from tritonclient.grpc.service_pb2 import ModelInferResponse
 
 from amdinfer_client import _errors
 from amdinfer_client._protocols import common, grpc_messages
 from amdinfer_client._protocols.base import Call
-from shm import descriptor
-from shm.frames import SIZES, MalformedFrame
 
 
 def answer(datatype, shape, raw):
@@ -38,10 +35,3 @@ def test_a_garbled_answer_is_a_bad_status(message):
 def test_an_address_that_the_system_would_choke_on_is_refused(text):
     with pytest.raises(_errors.InvalidArgumentError, match="is not a server address"):
         common.parse_address(text)
-
-
-@pytest.mark.parametrize("size", [0, SIZES.size - 1])
-def test_a_frame_too_short_for_its_own_sizes_is_refused(size):
-    tensor = descriptor.Descriptor(descriptor.Purpose.INFER, frame=SIZES.pack(size, 0)).encode(None)
-    with pytest.raises(MalformedFrame, match="cut short"):
-        descriptor.decode(np.array(tensor))

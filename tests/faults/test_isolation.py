@@ -45,7 +45,7 @@ def is_intact(neighbour):
     return json.loads(neighbour.stdout.readline())[0]
 
 
-def files(pid):
+def named_regions(pid):
     return mapped(pid, r"/dev/shm/(amdinfer-[0-9a-f]{32})")
 
 
@@ -67,8 +67,8 @@ def test_a_client_killed_in_a_request_leaves_nothing_and_its_neighbour_keeps_all
     (worker,) = probes.worker_pids("probe")
     with python_process(NEIGHBOUR, probes.http) as victim:
         victim.stdout.readline()
-        regions, names = memfds(victim.pid), files(victim.pid)
-        assert regions & memfds(worker) and names and names <= files(probes.triton_pid)
+        regions, names = memfds(victim.pid), named_regions(victim.pid)
+        assert regions & memfds(worker) and names and names <= named_regions(probes.triton_pid)
         print(json.dumps({"started": f"{tmp_path}/started", "until": f"{tmp_path}/gate"}), file=victim.stdin)
         wait_until((tmp_path / "started").exists)
     (tmp_path / "gate").touch()
@@ -77,8 +77,8 @@ def test_a_client_killed_in_a_request_leaves_nothing_and_its_neighbour_keeps_all
         successor.stdout.readline()
         registered = set(client._protocol.registered_regions(False, 60))
         successor.communicate('"end"\n')
-    assert not names & (registered | files(probes.triton_pid) | set(os.listdir(named.DIRECTORY)))
-    assert files(neighbour.pid) <= registered & set(os.listdir(named.DIRECTORY))
+    assert not names & (registered | named_regions(probes.triton_pid) | set(os.listdir(named.DIRECTORY)))
+    assert named_regions(neighbour.pid) <= registered & set(os.listdir(named.DIRECTORY))
     assert memfds(neighbour.pid) & memfds(worker) and is_intact(neighbour)
 
 
@@ -95,7 +95,10 @@ def test_a_region_that_timed_out_is_unregistered_once_triton_has_finished_with_i
         finally:
             (tmp_path / "gate").touch()
         wait_until(
-            lambda: is_right(client.infer("probe", {"x": X})) and first not in files(probes.triton_pid), 10
+            lambda: (
+                is_right(client.infer("probe", {"x": X})) and first not in named_regions(probes.triton_pid)
+            ),
+            10,
         )
 
 

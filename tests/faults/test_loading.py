@@ -50,7 +50,7 @@ def operator(server):
         yield client
 
 
-def write(repository, model, name="x", dtype="float32", length=10_000, config=""):
+def write_filler(repository, model, name="x", dtype="float32", length=10_000, config=""):
     (repository / model / "1").mkdir(parents=True, exist_ok=True)
     (repository / model / "1/model.py").write_text(SOURCE.format(name=name, dtype=dtype, length=length))
     (repository / model / "config.pbtxt").write_text(f'backend: "python"\n{config}')
@@ -92,10 +92,10 @@ def test_an_unload_ends_lanes_and_stages_with_its_name(server, operator, reposit
 def test_clients_follow_a_model_through_changes(server, operator, repository, tmp_path):
     def reload(**changes):
         unload(server, operator, "changing")
-        write(repository, "changing", **changes)
+        write_filler(repository, "changing", **changes)
         operator.modelLoad("changing")
 
-    write(repository, "changing")
+    write_filler(repository, "changing")
     operator.modelLoad("changing")
     clients = clients_that_know(server, "changing")
 
@@ -153,14 +153,14 @@ def test_lanes_outlive_the_removal_of_one_instance_and_so_does_triton(server, op
     ],
 )
 def test_a_config_that_cannot_work_is_refused_at_load(operator, repository, model, config, message):
-    write(repository, model, config=config)
+    write_filler(repository, model, config=config)
     with pytest.raises(_errors.BadStatus, match=message):
         operator.modelLoad(model)
     assert not operator.modelReady(model)
 
 
 def test_bytes_work_under_numpy_1_and_are_refused_with_the_remedy_under_2(operator, repository):
-    write(repository, "strings", dtype="object", length=1)
+    write_filler(repository, "strings", dtype="object", length=1)
     if np.__version__.startswith("1."):
         operator.modelLoad("strings")
         assert operator.infer("strings", {"x": ["a", "bc"]})["y"] == 1

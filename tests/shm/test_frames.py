@@ -107,3 +107,10 @@ def test_a_later_version_and_an_oversized_descriptor_are_refused():
         descriptor.decode(data)
     with pytest.raises(MalformedFrame, match="longer than"):
         descriptor.decode(np.zeros(limits.MAX_REQUEST_BYTES + 1, np.uint8))
+
+
+@pytest.mark.parametrize("size", [0, SIZES.size - 1])
+def test_a_frame_too_short_for_its_own_sizes_is_refused(size):
+    tensor = Descriptor(Purpose.INFER, frame=SIZES.pack(size, 0)).encode(None)
+    with pytest.raises(MalformedFrame, match="cut short"):
+        descriptor.decode(np.array(tensor))

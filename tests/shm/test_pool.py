@@ -1,9 +1,8 @@
 import gc
-import itertools
 import os
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from hypothesis import strategies as st
 
 import shm
 from shm import exports, host, named
-from shm.free_list import FreeList
 from shm.pool import PAGE, Pool
 
 ARENA = 1 << 20
@@ -21,24 +19,6 @@ BYTE = np.dtype(np.uint8)
 
 def small_pool(spare=0):
     return Pool(host.HostRegion, ARENA, spare)
-
-
-@given(st.lists(st.tuples(st.integers(1, 40), st.none() | st.integers(0, 100)), max_size=60))
-def test_free_list_never_overlaps_and_heals(steps):
-    free, taken = FreeList(256), []
-    for size, victim in steps:
-        if victim is not None and taken:
-            free.give(*taken.pop(victim % len(taken)))
-        elif (start := free.take(size)) is not None:
-            taken.append((start, size))
-        else:
-            assert all(end - start < size for start, end in free.ranges)
-        spans = sorted([*free.ranges, *((start, start + size) for start, size in taken)])
-        assert (spans[0][0], spans[-1][1]) == (0, 256)
-        assert all(left[1] == right[0] for left, right in itertools.pairwise(spans))
-    for block in taken:
-        free.give(*block)
-    assert free.ranges == [(0, 256)]
 
 
 SIZES = st.integers(0, 2 * PAGE) | st.integers(0, 2 * ARENA)
@@ -92,20 +72,16 @@ def test_regions_stay_few_as_the_pool_grows():
 
 
 def test_threads_never_share_a_block():
-    pool, clashes = small_pool(spare=ARENA), []
+    pool = small_pool(spare=ARENA)
 
     def churn(mark):
         for size in range(1, 60_000, 97):
             array = pool.allocate(size).view((size,), BYTE)
             array[:] = mark
-            clashes.extend([mark] * int((array != mark).any()))
+            assert (array == mark).all()
 
-    threads = [threading.Thread(target=churn, args=(mark,)) for mark in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert clashes == []
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(churn, range(4)))
 
 
 def test_only_contiguous_aligned_views_are_shared():

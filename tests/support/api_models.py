@@ -3,17 +3,21 @@
 import textwrap
 
 import numpy as np
-import onnx.parser
 
 import amdinfer
+from tests.support.onnx_models import write_onnx
 
 _PRELUDE = """
-import json, time
+import json, os, time
 import numpy as np
 from amdinfer_worker import BadInput, StreamingWorker, Tensor, Worker, triton_model
 
 def as_bytes(text):
     return np.frombuffer(text.encode(), np.uint8)
+
+def wait_at_gate(inputs):
+    while "until" in inputs.parameters and not os.path.exists(inputs.parameters["until"]):
+        time.sleep(0.002)
 """
 
 _WORKERS = {
@@ -26,7 +30,7 @@ _WORKERS = {
             def run(self, inputs, out):
                 if "refuse" in inputs.parameters:
                     raise BadInput(inputs.parameters["refuse"])
-                time.sleep(inputs.parameters.get("sleep", 0))
+                wait_at_gate(inputs)
                 parameters = as_bytes(json.dumps(dict(inputs.parameters)))
                 return {"same_text": inputs["text"].copy(), "parameters_text": parameters}
         """,
@@ -48,6 +52,7 @@ _WORKERS = {
             outputs = [Tensor("message_text", np.uint8, [-1])]
 
             def stream(self, inputs):
+                wait_at_gate(inputs)
                 for index in range(inputs.parameters["count"]):
                     time.sleep(inputs.parameters.get("sleep", 0))
                     yield {"message_text": np.concatenate([inputs["text"], as_bytes(str(index))])}
@@ -85,10 +90,7 @@ input { name: "s" data_type: TYPE_STRING dims: 1 }
 output { name: "s" data_type: TYPE_STRING dims: 1 }
 """
 
-_TO_FLOAT = """
-<ir_version: 8, opset_import: ["" : 17]>
-to_float (int64[batch, 2, 3] numbers) => (float[batch, 2, 3] floats) { floats = Cast<to = 1>(numbers) }
-"""
+_TO_FLOAT = "(int64[batch, 2, 3] numbers) => (float[batch, 2, 3] floats) { floats = Cast<to = 1>(numbers) }"
 
 
 def write_repository(folder, *names):
@@ -96,7 +98,7 @@ def write_repository(folder, *names):
         version = folder / name / "1"
         version.mkdir(parents=True)
         if name == "to_float":
-            onnx.save(onnx.parser.parse_model(_TO_FLOAT), version / "model.onnx")
+            write_onnx(version, _TO_FLOAT)
             continue
         if name == "strings":
             code, config = _STRINGS_MODEL, _STRINGS_CONFIG

@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 from amdinfer_server.cache import cache_folder
+from tests.support.programs import output_of
 
 
 def make_environment(folder, version, *requirements):
     """Install `requirements` into a new environment of Python `version`, and return its interpreter."""
     python = folder / "bin/python"
-    run_tool(sys.executable, "-m", "uv", "venv", "--python", _interpreter(version), folder)
-    run_tool(sys.executable, "-m", "uv", "pip", "install", "--python", python, *requirements)
+    uv("venv", "--python", _interpreter(version), folder)
+    uv("pip", "install", "--python", python, *requirements)
     return python
 
 
@@ -26,9 +27,9 @@ def is_python(python, version):
         return False
 
 
-def run_tool(*command):
-    done = subprocess.run(command, cwd="/", capture_output=True, text=True)
-    assert done.returncode == 0, f"{command} failed:\n{done.stderr}"
+def uv(*arguments):
+    # From the root, so that uv takes no settings from the checkout.
+    output_of(sys.executable, "-m", "uv", *arguments, cwd="/")
 
 
 def _interpreter(version):
@@ -44,6 +45,6 @@ def _interpreter(version):
         if is_python(candidate, version):
             return candidate
     if shutil.which("micromamba"):
-        run_tool("micromamba", "create", "-y", "-p", conda, "-c", "conda-forge", f"python={version}")
+        output_of("micromamba", "create", "-y", "-p", conda, "-c", "conda-forge", f"python={version}")
         return conda / "bin/python"
     return version  # uv downloads it.
