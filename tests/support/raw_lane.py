@@ -1,4 +1,4 @@
-"""Speaks frames and descriptors by hand, and serves a worker with the real engine and no Triton."""
+"""Speaks frames and descriptors by hand."""
 
 import os
 import socket
@@ -7,12 +7,6 @@ import numpy as np
 
 from amdinfer_client._protocols.base import Call
 from amdinfer_client._protocols.http import HttpProtocol
-from amdinfer_worker import Settings
-from amdinfer_worker.config import contract_from
-from amdinfer_worker.descriptors import Descriptors
-from amdinfer_worker.engine import Engine
-from amdinfer_worker.pulse import Pulse
-from amdinfer_worker.turns import Turns
 from shm import frames, listener, owner
 from shm.descriptor import Descriptor, Purpose
 from shm.handshake import OwnerAddress
@@ -69,22 +63,6 @@ def open_lane(ask) -> socket.socket:
         connection = arrival.get(timeout=PATIENCE)
     connection.settimeout(PATIENCE)
     return connection
-
-
-class LocalInstance:
-    """All of a worker instance that lies beneath the adapter, in this process."""
-
-    def __init__(self, worker_class):
-        self.logged = []
-        contract = contract_from(worker_class.declare(Settings()), Settings())
-        self.engine = Engine(worker_class(), contract, Turns(Pulse("local")), self.logged.append)
-        self.descriptors = Descriptors(self.engine)
-
-    def lane(self):
-        return open_lane(self.descriptors.lanes.open)
-
-    def close(self):
-        self.descriptors.close()
 
 
 class RawClient:

@@ -11,7 +11,8 @@ from shm.contract import Mismatch
 from shm.descriptor import Descriptor, Purpose
 from shm.frames import MalformedFrame
 from shm.handshake import Unreachable
-from tests.support.raw_lane import LocalInstance, inline_frame, read_reply, shared_frame
+from tests.support.local_instance import LocalInstance
+from tests.support.raw_lane import inline_frame, read_reply, shared_frame
 
 SIZE = 1 << 16
 
