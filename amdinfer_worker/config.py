@@ -11,7 +11,7 @@ from amdinfer_worker.settings import Settings
 from amdinfer_worker.worker import BaseWorker, Declaration, StreamingWorker
 from shm import limits
 from shm.contract import Contract
-from shm.model_config import config_tensors, config_type
+from shm.model_config import config_tensors, config_type, instance_count
 from shm.reserved import DESCRIPTOR_INPUT, HIDDEN_TENSORS, REPLY_OUTPUT
 from shm.spec import Tensor, describe
 
@@ -28,6 +28,7 @@ def settings_from(config: dict[str, Any], directory: Path, device: str = "cpu") 
         inputs=config_tensors(config, "input", reshaped=True),
         outputs=config_tensors(config, "output", reshaped=True),
         max_batch_size=config.get("max_batch_size", 0),
+        instances=instance_count(config),
     )
 
 

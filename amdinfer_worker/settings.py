@@ -28,6 +28,8 @@ class Settings:
     """The tensors that the config itself lists, batch axis included."""
     outputs: tuple[Tensor, ...] = ()
     max_batch_size: int = 0
+    instances: int = 1
+    """How many instances the model had when this one started."""
 
     def text(self, key: str, default: str | None = None) -> str:
         """A parameter, which is required unless it has a default."""

@@ -1,4 +1,4 @@
-"""Reads the tensors of a Triton model config, given as JSON."""
+"""Reads the tensors and instances of a Triton model config, given as JSON."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ def config_tensors(config: Mapping[str, Any], key: str, reshaped: bool) -> tuple
         shape = [*batch, *map(int, dims)]
         tensors.append(Tensor(entry["name"], _dtype(entry), shape, optional=entry.get("optional", False)))
     return tuple(tensors)
+
+
+def instance_count(config: Mapping[str, Any]) -> int:
+    groups = config.get("instance_group", ())
+    return sum(group.get("count", 1) * max(len(group.get("gpus", ())), 1) for group in groups) or 1
 
 
 def config_type(dtype: np.dtype) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from amdinfer_client import _errors as errors
 from shm.contract import Contract, Mismatch, Plan
-from shm.model_config import config_tensors
+from shm.model_config import config_tensors, instance_count
 from shm.reserved import DESCRIPTOR_INPUT
 from shm.spec import Tensor
 
@@ -42,8 +42,7 @@ class Signature:
 
     @property
     def instances(self) -> int:
-        groups = self.config.get("instance_group", ())
-        return sum(group.get("count", 1) * max(len(group.get("gpus", ())), 1) for group in groups) or 1
+        return instance_count(self.config)
 
     @cached_property
     def contract(self) -> Contract:

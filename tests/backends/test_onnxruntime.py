@@ -3,6 +3,7 @@ import pytest
 from amdinfer_onnxruntime.model import OnnxWorker
 
 from amdinfer_worker import BadInput, Inputs, Settings, Tensor, WorkerError
+from amdinfer_worker.config import settings_from
 from model_runtime import available_providers
 from shm.limits import INLINE_BYTES
 from tests.support.onnx_models import DOUBLE, write_onnx
@@ -32,6 +33,18 @@ def test_small_outputs_keep_their_names(tmp_path):
         "y": (-X).tolist(),
         "z": (2 * X).tolist(),
     }
+
+
+@pytest.mark.parametrize(
+    ("count", "parameters", "spin"),
+    [(1, {}, "2000"), (2, {}, "200"), (2, {"spin_us": {"string_value": "7"}}, "7")],
+)
+def test_instances_that_share_their_cores_spin_less(tmp_path, count, parameters, spin):
+    write_onnx(tmp_path, DOUBLE)
+    config = {"name": "m", "instance_group": [{"count": count}], "parameters": parameters}
+    engine = OnnxWorker(settings_from(config, tmp_path))._session._runner._replicas[0]._engine
+    options = engine._wrapper.get_session_options()
+    assert options.get_session_config_entry("session.intra_op.spin_duration_us") == spin
 
 
 def test_scalars_stay_scalars(tmp_path):

@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 _ERRORS_ONLY = 3
 _NVIDIA_PROVIDERS = ("cuda", "tensorrt")
 _SPIN_MICROSECONDS = 2000
+_CROWDED_SPIN_MICROSECONDS = 200
+"""With more threads than cores, the thread that a spinner waits for may be waiting for its core."""
 
 
 class Session:
@@ -49,7 +51,7 @@ class Session:
         onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
 
         def start(name: str) -> None:
-            options = OnnxOptions(name, gpu, threads, provider_options or {}, _spinning(settings))
+            options = OnnxOptions(name, gpu, threads, provider_options or {}, _spinning(settings, threads))
             self._runner = ModelRunner(model, ModelRunnerConfig(onnx=options))
             self.provider = options.provider
 
@@ -107,9 +109,11 @@ def _cores() -> int:
     return min(psutil.cpu_count(logical=False) or allowed, allowed)
 
 
-def _spinning(settings: Settings) -> dict[str, str]:
+def _spinning(settings: Settings, threads: int) -> dict[str, str]:
     """Idle threads spin only from one operator to the next: the caller and other instances need the cores."""
-    limit = bounded(settings, "spin_us", _SPIN_MICROSECONDS, 0, 1_000_000)
+    is_crowded = settings.instances * threads > _cores()
+    usual = _CROWDED_SPIN_MICROSECONDS if is_crowded else _SPIN_MICROSECONDS
+    limit = bounded(settings, "spin_us", usual, 0, 1_000_000)
     return {
         "session.force_spinning_stop": "1",
         "session.intra_op.allow_spinning": "1" if limit else "0",
