@@ -75,7 +75,7 @@ def test_a_huge_image_is_refused_before_it_is_decoded(side, monkeypatch, recwarn
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
     with pytest.raises(BadInput, match="67108864 pixels"):
         negative_of(text(base64.b64encode(png)))
-    assert not recwarn
+    assert [str(each.message) for each in recwarn if each.category is not ResourceWarning] == []
 
 
 def test_the_pixel_limit_can_be_lowered_but_not_raised():

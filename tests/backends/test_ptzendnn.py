@@ -48,7 +48,8 @@ def test_each_row_gets_torchs_own_numbers(folder, recwarn):
     in_process = torch_classifier(folder / "net.pt")
     worker = PyTorchWorker(settings(model=folder / "net", batch_size=4, **PARAMETERS))
     np.testing.assert_array_equal(run(worker, input=IMAGES)["output"], in_process(IMAGES), strict=True)
-    assert not recwarn
+    # A ResourceWarning comes whenever the collector meets what another test left.
+    assert [str(each.message) for each in recwarn if each.category is not ResourceWarning] == []
 
 
 def test_amdinfers_parameters_declare_the_tensors(folder):

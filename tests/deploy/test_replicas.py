@@ -89,7 +89,9 @@ def send_large_tensors(address, kind):
     import amdinfer
 
     routes = []
-    for shift in (0, 1):  # Whichever replica is next in turn, one of these clients meets each first.
+    # Whichever replica is next in turn, some of these clients meet each first. The first to meet `near` may
+    # be told to ask again while its memory is attached, and so end up at `far`.
+    for shift in (0, 1, 1, 0, 0, 1, 1, 1):
         client = getattr(amdinfer, kind)(address)
         for _ in range(shift):
             client.serverLive()
