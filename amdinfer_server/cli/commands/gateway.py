@@ -49,7 +49,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     add(
         "--timeout",
-        type=arguments.seconds,
+        type=float,  # Unlike `arguments.seconds`, it takes inf. The client refuses what is not above 0.
         default=600,
         metavar="SECONDS",
         help="how long to wait for each answer of the server (default: %(default)s)",

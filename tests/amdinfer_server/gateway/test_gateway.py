@@ -333,6 +333,11 @@ def test_a_stalled_server_is_not_ready_and_does_not_keep_the_gateway_from_ending
         assert time.monotonic() - stopped < 60
 
 
+def test_the_timeout_may_be_endless(server):
+    with gateway(server.http, "--timeout=inf") as address:
+        assert call(address, "/v2/models")[0] == 200
+
+
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
