@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -26,9 +27,10 @@ def processes_of(server):
 
 
 def open_ports(server):
-    connections = (
-        connection for pid in processes_of(server) for connection in psutil.Process(pid).net_connections()
-    )
+    connections = []
+    for pid in processes_of(server):
+        with suppress(psutil.NoSuchProcess):  # The control model's load starts short-lived processes.
+            connections += psutil.Process(pid).net_connections()
     return {connection.laddr.port for connection in connections if connection.status == "LISTEN"}
 
 

@@ -31,6 +31,7 @@ from tests.support.faulty import (
     shared_memory_of,
     workspace_of,
 )
+from tests.support.fetching import get
 from tests.support.observe import dead_pools, metric
 from tests.support.triton import RunningServer, wait_until
 
@@ -63,7 +64,10 @@ def client(server):
 
 
 def restarts(server, model):
-    return metric(server, "amdinfer_worker_restarts_total", model=model)
+    """None while the series is absent, which a sum would pass off as 0."""
+    name = "amdinfer_worker_restarts_total"
+    is_published = f'{name}{{model="{model}"}} ' in get(server.metrics, "/metrics")
+    return metric(server, name, model=model) if is_published else None
 
 
 def see_it_go_and_return(client, model):

@@ -35,11 +35,11 @@ def mapped_regions(pid):
 
 
 def dead_pools(pid):
-    """The bytes in each /dev/shm file that has no name left, but that the process keeps open."""
+    """The bytes in each of Triton's /dev/shm pools that has no name left, but that the process keeps open."""
     sizes = []
     for file in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # It has just been closed.
-            if re.fullmatch(r"/dev/shm/.* \(deleted\)", str(file.readlink())):
+            if re.fullmatch(r"/dev/shm/amdinfer-server-.* \(deleted\)", str(file.readlink())):
                 sizes.append(file.stat().st_blocks * 512)
     return sizes
 
