@@ -46,12 +46,14 @@ class Session:
     ) -> None:
         on_gpu = settings.device != "cpu"
         gpu = int(settings.device.partition(":")[2]) if on_gpu else 0
-        threads = bounded(settings, "threads", 0, 0, 1024) or _cores()
+        cores = _cores()
+        threads = bounded(settings, "threads", 0, 0, 1024) or cores
+        spinning = _spinning(settings, is_crowded=settings.instances * threads > cores)
         # A file that misstates an output's shape would draw a warning for every request.
         onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
 
         def start(name: str) -> None:
-            options = OnnxOptions(name, gpu, threads, provider_options or {}, _spinning(settings, threads))
+            options = OnnxOptions(name, gpu, threads, provider_options or {}, spinning)
             self._runner = ModelRunner(model, ModelRunnerConfig(onnx=options))
             self.provider = options.provider
 
@@ -109,9 +111,8 @@ def _cores() -> int:
     return min(psutil.cpu_count(logical=False) or allowed, allowed)
 
 
-def _spinning(settings: Settings, threads: int) -> dict[str, str]:
+def _spinning(settings: Settings, *, is_crowded: bool) -> dict[str, str]:
     """Idle threads spin only from one operator to the next: the caller and other instances need the cores."""
-    is_crowded = settings.instances * threads > _cores()
     usual = _CROWDED_SPIN_MICROSECONDS if is_crowded else _SPIN_MICROSECONDS
     limit = bounded(settings, "spin_us", usual, 0, 1_000_000)
     return {
