@@ -3,7 +3,13 @@
 from amdinfer_client import pre_post, testing
 from amdinfer_client._client import Client
 from amdinfer_client._clients import GrpcClient, HttpClient, NativeClient
-from amdinfer_client._datatype import DataType
+from amdinfer_client._compat.datatype import DataType
+from amdinfer_client._compat.messages import InferenceRequest, InferenceRequestOutput, InferenceResponse
+from amdinfer_client._compat.metadata import ModelMetadata, ModelMetadataTensor, ServerMetadata
+from amdinfer_client._compat.parameters import ParameterMap, RequestParameters
+from amdinfer_client._compat.requests import ImageInferenceRequest, inference_request_to_dict
+from amdinfer_client._compat.tensors import InferenceRequestInput, InferenceTensor, Tensor, stringToArray
+from amdinfer_client._control.server import Server
 from amdinfer_client._errors import (
     BadStatus,
     ConnectionError,
@@ -18,15 +24,9 @@ from amdinfer_client._errors import (
     TimeoutError,
     TransportError,
 )
-from amdinfer_client._messages import InferenceRequest, InferenceRequestOutput, InferenceResponse
-from amdinfer_client._metadata import ModelMetadata, ModelMetadataTensor, ServerMetadata
 from amdinfer_client._overlap import inferAsyncOrdered, inferAsyncOrderedBatched, parallel_infer
-from amdinfer_client._parameters import ParameterMap, RequestParameters
-from amdinfer_client._requests import ImageInferenceRequest, inference_request_to_dict
 from amdinfer_client._routing import Result
-from amdinfer_client._server import Server
 from amdinfer_client._stage import InferenceStage, Slot
-from amdinfer_client._tensors import InferenceRequestInput, InferenceTensor, Tensor, stringToArray
 from amdinfer_client._waiting import (
     serverHasExtension,
     start_http_client_server,

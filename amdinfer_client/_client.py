@@ -7,16 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from amdinfer_client import _errors
-from amdinfer_client._control import Control
+from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
+from amdinfer_client._compat.metadata import ModelMetadata, ServerMetadata
+from amdinfer_client._compat.parameters import LoadParameters, load_parameters
+from amdinfer_client._compat.translation import Translator, model_metadata
+from amdinfer_client._control.operations import Control
 from amdinfer_client._limits import LIVENESS_TIMEOUT, NOT_GIVEN, Timeout, checked_timeout
-from amdinfer_client._messages import InferenceRequest, InferenceResponse
-from amdinfer_client._metadata import ModelMetadata, ServerMetadata
-from amdinfer_client._parameters import LoadParameters, load_parameters
 from amdinfer_client._protocols.base import Parameters, Protocol
 from amdinfer_client._routing import Result, Router
 from amdinfer_client._routing.route import check_transport
 from amdinfer_client._threads import Threads, iterate
-from amdinfer_client._translation import Translator, model_metadata
 
 if TYPE_CHECKING:
     import numpy as np

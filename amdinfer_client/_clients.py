@@ -8,9 +8,9 @@ from functools import partial
 
 from amdinfer_client import _errors
 from amdinfer_client._client import Client
+from amdinfer_client._control.server import Server, current_server, native_address
 from amdinfer_client._limits import DEFAULT_TIMEOUT
-from amdinfer_client._server import Server, current_server, native_address
-from amdinfer_client._tls import File, TlsFiles
+from amdinfer_client._protocols.tls import File, TlsFiles
 
 
 class HttpClient(Client):

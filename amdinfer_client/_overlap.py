@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from amdinfer_client._client import Client
+from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
+from amdinfer_client._compat.requests import ImageInferenceRequest
 from amdinfer_client._errors import InvalidArgumentError
 from amdinfer_client._limits import NOT_GIVEN, Timeout
-from amdinfer_client._messages import InferenceRequest, InferenceResponse
-from amdinfer_client._requests import ImageInferenceRequest
 
 
 def inferAsyncOrdered(

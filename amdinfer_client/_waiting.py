@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from amdinfer_client import _errors
 from amdinfer_client._client import Client
 from amdinfer_client._clients import HttpClient
+from amdinfer_client._control.server import Server
 from amdinfer_client._limits import NOT_GIVEN, Timeout
-from amdinfer_client._server import Server
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 _SHORTEST_CALL = 0.25

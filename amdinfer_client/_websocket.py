@@ -14,8 +14,8 @@ import numpy as np
 
 from amdinfer_client import _errors
 from amdinfer_client._clients import HttpClient
+from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
 from amdinfer_client._limits import NOT_GIVEN, Timeout
-from amdinfer_client._messages import InferenceRequest, InferenceResponse
 
 MAX_UNREAD = 64
 """A stream waits for the reader once this many messages are unread."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from amdinfer_client._compat.images import ImagePath, opencv, read_bgr
+from amdinfer_client._compat.tensors import InferenceRequestInput
 from amdinfer_client._errors import InvalidArgumentError
-from amdinfer_client._images import ImagePath, opencv, read_bgr
-from amdinfer_client._tensors import InferenceRequestInput
 
 __all__ = [
     "ImageOrder",

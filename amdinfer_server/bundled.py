@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
+import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +13,8 @@ from amdinfer_server.triton.backends import source_folder
 from amdinfer_worker import BadInput, WorkerError
 
 
-def import_bundled(module: str) -> Any:
-    """`module` is a name under the backends folder, such as `worker_kit.files`."""
-    if (folder := str(source_folder())) not in sys.path:
-        sys.path.append(folder)
-    return importlib.import_module(module)
+def bundled_worker(backend: str, class_name: str) -> Any:
+    return runpy.run_path(str(source_folder() / backend / "model.py"))[class_name]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from amdinfer_worker.errors import BadInput, WorkerError
 from amdinfer_worker.settings import Settings
 from amdinfer_worker.triton_model import triton_model
 from amdinfer_worker.worker import Arrays, Declaration, Inputs, StreamingWorker, Worker
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 __all__ = [
     "Arrays",

@@ -10,10 +10,10 @@ from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.settings import Settings
 from amdinfer_worker.worker import BaseWorker, Declaration, StreamingWorker
 from shm import limits
-from shm.contract import Contract
-from shm.model_config import config_tensors, config_type, instance_count
-from shm.reserved import DESCRIPTOR_INPUT, HIDDEN_TENSORS, REPLY_OUTPUT
-from shm.spec import Tensor, describe
+from shm.protocol.reserved import DESCRIPTOR_INPUT, HIDDEN_TENSORS, REPLY_OUTPUT
+from shm.tensors.contract import Contract
+from shm.tensors.model_config import config_tensors, config_type, instance_count
+from shm.tensors.spec import Tensor, describe
 
 
 def settings_from(config: dict[str, Any], directory: Path, device: str = "cpu") -> Settings:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from shm.attach import MappedRegion, mapped
+from shm.link.attach import MappedRegion, mapped
 
 
 def region_of(array: Any) -> MappedRegion | None:

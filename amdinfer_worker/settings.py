@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from amdinfer_worker.errors import WorkerError
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 

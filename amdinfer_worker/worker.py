@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from amdinfer_worker.settings import Settings
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 Arrays = Mapping[str, Any]
 """Arrays by tensor name: NumPy's, or CuPy's in a worker whose `device` is a GPU."""

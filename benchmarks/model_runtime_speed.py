@@ -13,7 +13,7 @@ import onnx.parser
 
 import model_runtime as mr
 from benchmarks.harness import Report, interleave
-from model_runtime._providers import import_onnxruntime
+from model_runtime._core.providers import import_onnxruntime
 
 _LARGE_ELEMENTS = 32 * 3 * 224 * 224
 _THREADS, _REQUESTS_PER_THREAD, _WIDTH = 8, 20, 4096

@@ -1,10 +1,25 @@
 """Graphcore's model_runtime API, running ONNX models on CPUs and GPUs in the caller's own memory."""
 
 from model_runtime import popef, predicate_factory, ring_size_multiplier_factory
-from model_runtime._data_desc import DataDesc
-from model_runtime._device_manager import DeviceManager
-from model_runtime._device_options import DeviceConstraints, DeviceWaitConfig, DeviceWaitStrategy, OptionFlags
-from model_runtime._devices import Device, ReplicaIdToDevice
+from model_runtime._core.memory import (
+    ConstTensorMemoryView,
+    InputMemoryView,
+    OutputMemory,
+    OutputMemoryView,
+    PopefPaths,
+    ReplicaIdToOutputMemoryView,
+    TensorMemory,
+    TensorMemoryView,
+)
+from model_runtime._core.providers import OnnxOptions, available_providers
+from model_runtime._devices.device import Device, ReplicaIdToDevice
+from model_runtime._devices.manager import DeviceManager
+from model_runtime._devices.options import (
+    DeviceConstraints,
+    DeviceWaitConfig,
+    DeviceWaitStrategy,
+    OptionFlags,
+)
 from model_runtime._errors import (
     DeviceFaultError,
     DeviceUnavailableError,
@@ -15,7 +30,9 @@ from model_runtime._errors import (
     ModelRuntimeError,
     StateError,
 )
-from model_runtime._futures import (
+from model_runtime._runner.config import ModelRunnerConfig
+from model_runtime._runner.data_desc import DataDesc
+from model_runtime._runner.futures import (
     FuturePyArrayMemory,
     FuturePyArrayMemoryView,
     FutureTensorMemory,
@@ -25,30 +42,18 @@ from model_runtime._futures import (
     OutputFuturePyArrayMemory,
     OutputFuturePyArrayMemoryView,
 )
-from model_runtime._memory import (
-    ConstTensorMemoryView,
-    InputMemoryView,
-    OutputMemory,
-    OutputMemoryView,
-    PopefPaths,
-    ReplicaIdToOutputMemoryView,
-    TensorMemory,
-    TensorMemoryView,
-)
-from model_runtime._policies import AnchorCallbackPolicy, PopefDataUsagePolicy
-from model_runtime._providers import OnnxOptions, available_providers
-from model_runtime._queues import InputQueue, OutputQueue, QueueManager
-from model_runtime._ring_buffer import (
+from model_runtime._runner.runner import ModelRunner
+from model_runtime._session.config import HandlerType, LaunchPolicy, SessionConfig
+from model_runtime._session.policies import AnchorCallbackPolicy, PopefDataUsagePolicy
+from model_runtime._session.queues import InputQueue, OutputQueue, QueueManager
+from model_runtime._session.ring_buffer import (
     InputData,
     InputRingBuffer,
     OutputData,
     OutputRingBuffer,
     SpscRingBuffer,
 )
-from model_runtime._runner import ModelRunner
-from model_runtime._runner_config import ModelRunnerConfig
-from model_runtime._session import Session
-from model_runtime._session_config import HandlerType, LaunchPolicy, SessionConfig
+from model_runtime._session.session import Session
 
 null_anchor_callback_predicate = None
 null_popef_data_usage_predicate = None

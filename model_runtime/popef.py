@@ -14,9 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
+from model_runtime._core.onnx_file import read_declared
+from model_runtime._core.tensor_spec import (
+    DataType,
+    TensorSpec,
+    nominal_shape,
+    popefTypeToNumpyDType,
+    substitute,
+)
 from model_runtime._errors import ModelFileError
-from model_runtime._onnx_file import read_declared
-from model_runtime._tensor_spec import DataType, TensorSpec, nominal_shape, popefTypeToNumpyDType, substitute
 
 __all__ = [
     "Anchor",

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shm import dtypes, host, limits
+from shm import limits
+from shm.memory import host
+from shm.tensors import dtypes
 
 
 def empty(shape: int | Iterable[int], dtype: DTypeLike = np.float64, device: str = "cpu") -> Any:

@@ -12,12 +12,12 @@ MAY_IMPORT = {
     "amdinfer": {"amdinfer_client"},
     "amdinfer_server": {"amdinfer_client", "amdinfer_worker", "model_runtime", "shm"},
     "amdinfer_client": {"shm"},
-    "backends": {"amdinfer_worker", "model_runtime", "shm", "worker_kit"},
-    "amdinfer_worker": {"shm"},
+    "backends": {"amdinfer_worker", "model_runtime", "shm"},
+    "amdinfer_worker": {"model_runtime", "shm"},
     "model_runtime": set(),
     "shm": set(),
 }
-OURS = {*MAY_IMPORT, "worker_kit", "tests", "benchmarks", "examples"}
+OURS = {*MAY_IMPORT, "tests", "benchmarks", "examples"}
 
 
 def imports(folder):

@@ -15,7 +15,8 @@ import numpy as np
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols.base import API_KEY_HEADER, API_KEY_VARIABLE, SharedTensor
-from shm import dtypes, limits
+from shm import limits
+from shm.tensors import dtypes
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")

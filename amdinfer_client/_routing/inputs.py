@@ -13,7 +13,7 @@ import numpy as np
 from amdinfer_client import _errors as errors
 from amdinfer_client._routing.signature import Signature
 from shm import limits
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
 _RESERVED_PARAMETERS = ("binary_data_output", "headers")

@@ -13,8 +13,8 @@ from amdinfer_client._routing.packing import MemoryUnreachable, Stale
 from amdinfer_client._routing.reference import Reference, current_owner
 from amdinfer_client._routing.result import LANE, Result
 from shm import forks
-from shm.descriptor import Descriptor, Purpose
-from shm.lane import Lane, LaneClosed
+from shm.link.lane import Lane, LaneClosed
+from shm.protocol.descriptor import Descriptor, Purpose
 
 _CALL_BACK_SECONDS = 10.0
 

@@ -12,12 +12,13 @@ from amdinfer_client import _errors as errors
 from amdinfer_client._routing.inputs import as_array, as_arrays, checked_parameters, outputs_to_device
 from amdinfer_client._routing.result import Result
 from amdinfer_client._routing.signature import Signature
-from shm import frames, host
-from shm.contract import Contract, Mismatch
-from shm.dtypes import TRITON_NAMES
-from shm.frames import PLACE, SIZES, Layout, Status
 from shm.limits import INLINE_BYTES
-from shm.pool import PAGE, Block
+from shm.memory import host
+from shm.memory.pool import PAGE, Block
+from shm.protocol import frames
+from shm.protocol.frames import PLACE, SIZES, Layout, Status
+from shm.tensors.contract import Contract, Mismatch
+from shm.tensors.dtypes import TRITON_NAMES
 
 _FIRST_GUESS_LIMIT = 256 << 20
 _ndarray, _locate, _sizes = np.ndarray, host.locate, SIZES.unpack_from

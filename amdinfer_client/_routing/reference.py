@@ -12,11 +12,12 @@ from amdinfer_client._routing.packing import MemoryUnreachable, NotAttached, Pac
 from amdinfer_client._routing.result import REFERENCE, Result
 from amdinfer_client._routing.signature import Signature
 from amdinfer_client._routing.wire import Options
-from shm import frames, owner
-from shm.contract import Contract
-from shm.descriptor import NO_OWNER, Descriptor, Purpose
-from shm.handshake import Unreachable, explain_os_error
-from shm.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT
+from shm.link import owner
+from shm.protocol import frames
+from shm.protocol.descriptor import NO_OWNER, Descriptor, Purpose
+from shm.protocol.handshake import Unreachable, explain_os_error
+from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT
+from shm.tensors.contract import Contract
 
 _ATTACH_PATIENCE = 10.0
 _LONGEST_PAUSE = 0.1

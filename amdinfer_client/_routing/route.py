@@ -18,10 +18,10 @@ from amdinfer_client._routing.reference import Reference
 from amdinfer_client._routing.result import LANE, REFERENCE, TRITON_SHM, WIRE, Result, result_of
 from amdinfer_client._routing.signature import Signature
 from amdinfer_client._routing.triton_shm import TritonShm
-from shm import host
 from shm.caches import keep
-from shm.contract import Plan
-from shm.dtypes import TRITON_NAMES
+from shm.memory import host
+from shm.tensors.contract import Plan
+from shm.tensors.dtypes import TRITON_NAMES
 
 SHARE_FROM_BYTES = 64 << 10
 """Below this, sharing an ordinary array saves less than it costs."""

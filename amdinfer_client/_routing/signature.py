@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from amdinfer_client import _errors as errors
-from shm.contract import Contract, Mismatch, Plan
-from shm.model_config import config_tensors, instance_count
-from shm.reserved import DESCRIPTOR_INPUT
-from shm.spec import Tensor
+from shm.protocol.reserved import DESCRIPTOR_INPUT
+from shm.tensors.contract import Contract, Mismatch, Plan
+from shm.tensors.model_config import config_tensors, instance_count
+from shm.tensors.spec import Tensor
 
 
 @dataclass(frozen=True)

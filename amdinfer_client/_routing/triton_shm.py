@@ -21,11 +21,12 @@ from amdinfer_client._routing import wire
 from amdinfer_client._routing.inputs import device_of
 from amdinfer_client._routing.packing import MemoryUnreachable
 from amdinfer_client._routing.signature import Signature
-from shm import forks, host, named
-from shm.contract import Plan
-from shm.handshake import explain_os_error
-from shm.pool import Block, Pool
-from shm.reserved import TRITON_SHM_PARAMETER
+from shm import forks
+from shm.memory import host, named
+from shm.memory.pool import Block, Pool
+from shm.protocol.handshake import explain_os_error
+from shm.protocol.reserved import TRITON_SHM_PARAMETER
+from shm.tensors.contract import Plan
 
 _ARENA_BYTES = 4 << 20
 _SPARE_BYTES = 512 << 20

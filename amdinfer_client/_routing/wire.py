@@ -11,7 +11,7 @@ import numpy as np
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols.base import Call, Parameters, Protocol
 from amdinfer_client._routing.signature import Signature
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 
 class Options(NamedTuple):

@@ -13,9 +13,9 @@ from amdinfer_client._routing import Result, Signature
 from amdinfer_client._routing.inputs import as_arrays
 from amdinfer_client._routing.result import result_of
 from amdinfer_client._stage.slots import Slot
-from shm import host
-from shm.dtypes import TRITON_NAMES
 from shm.limits import INLINE_BYTES
+from shm.memory import host
+from shm.tensors.dtypes import TRITON_NAMES
 
 Piece = dict[str, Any]
 

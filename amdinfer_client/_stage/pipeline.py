@@ -13,7 +13,7 @@ from amdinfer_client._routing.packing import MemoryUnreachable, Stale
 from amdinfer_client._routing.result import LANE
 from amdinfer_client._stage.items import Piece
 from amdinfer_client._stage.sender import Sender
-from shm.lane import Lane, LaneClosed
+from shm.link.lane import Lane, LaneClosed
 
 
 class Ticket(Protocol):

@@ -19,7 +19,7 @@ from amdinfer_client._stage.items import Item
 from amdinfer_client._stage.pipeline import Pipeline, Ticket
 from amdinfer_client._stage.sender import Sender
 from amdinfer_client._stage.slots import Slot, Slots
-from shm.spec import describe
+from shm.tensors.spec import describe
 
 Inputs = Mapping[str, Any]
 MAX_IN_FLIGHT = 256

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from amdinfer_server.cli.progress import progress
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
+from amdinfer_server.progress import progress
 
 _ONNX_NAME = "model.onnx"
 _CHUNK = 8 << 20

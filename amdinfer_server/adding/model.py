@@ -9,20 +9,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from amdinfer_client._control import CONTROL_MODEL
+from amdinfer_client._control.operations import CONTROL_MODEL
 from amdinfer_server.adding import hub, torchscript
 from amdinfer_server.adding.config import config_text
 from amdinfer_server.adding.draft import check_vacant, draft_folder
 from amdinfer_server.adding.files import copy_files, is_torchscript, onnx_files
-from amdinfer_server.bundled import blaming, import_bundled
-from amdinfer_server.cli.progress import waiting
+from amdinfer_server.bundled import blaming, bundled_worker
 from amdinfer_server.errors import InvalidRequest, NotFound
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.labels import class_count, read_labels
+from amdinfer_server.progress import waiting
 from amdinfer_server.repository.folders import CONFIG
 from amdinfer_server.repository.names import check_name, is_valid_name, parameter_texts
 from amdinfer_worker.config import contract_from, settings_from
-from shm.contract import Contract
+from shm.tensors.contract import Contract
 
 _WORKERS = {"amdinfer_onnxruntime": "OnnxWorker", "amdinfer_ptzendnn": "PyTorchWorker"}
 _SERVING_ONLY = ("provider", "device", "zentorch")
@@ -118,7 +118,7 @@ def _plan(file: Path, wishes: Wishes) -> tuple[dict[str, Any], dict[str, Path]]:
 
 
 def _try(config: dict[str, Any], version: Path, opening: bool) -> Contract:
-    worker = getattr(import_bundled(f"{config['backend']}.model"), _WORKERS[config["backend"]])
+    worker = bundled_worker(config["backend"], _WORKERS[config["backend"]])
     settings = settings_from(config, version)
     portable = {key: value for key, value in settings.parameters.items() if key not in _SERVING_ONLY}
     settings = replace(settings, parameters={**portable, "zentorch": "false"})

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from amdinfer_server.bundled import import_bundled
 from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.made_up import made_up
-from shm import dtypes
-from shm.model_config import config_type
-from shm.spec import Tensor
+from shm.tensors import dtypes
+from shm.tensors.model_config import config_type
+from shm.tensors.spec import Tensor
 
 _TRIAL_SIZES = ((2, 64), (3, 96))
 """For a first axis that varies, and for any other. An output axis varies if the two runs differ in it."""
@@ -22,7 +21,9 @@ _TRIAL_SIZES = ((2, 64), (3, 96))
 def tensors(file: Path, given: Sequence[tuple[tuple[int, ...], str]], batched: bool) -> dict[str, Any]:
     """The `input` and `output` lists of its config."""
     require_extra("torch", "a TorchScript model", "torch")
-    module = import_bundled("worker_kit.torchscript").load_script(file, "cpu")
+    from amdinfer_worker.frameworks.torchscript import load_script
+
+    module = load_script(file, "cpu")
     inputs = _inputs(module, given)
     first, second = (_run(module, inputs, *sizes) for sizes in _TRIAL_SIZES)
     if [(name, a.ndim) for name, a in first.items()] != [(name, a.ndim) for name, a in second.items()]:

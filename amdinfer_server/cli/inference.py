@@ -18,13 +18,13 @@ from amdinfer_server.cli import results
 from amdinfer_server.cli.arguments import request_parameters
 from amdinfer_server.cli.exits import BAD_USAGE
 from amdinfer_server.cli.output import say, say_json, tensor_text
-from amdinfer_server.cli.progress import progress
 from amdinfer_server.cli.saving import array_file
 from amdinfer_server.cli.served import declared_signature
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.labels import class_count, read_labels
 from amdinfer_server.inputs.request import Arrays, Requests, brief, in_shared_memory
+from amdinfer_server.progress import progress
 
 _DEFAULT_TOP = 5
 

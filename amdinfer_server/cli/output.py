@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shm.spec import Tensor
+    from shm.tensors.spec import Tensor
 
 
 def say(text: str = "") -> None:

@@ -10,7 +10,7 @@ from amdinfer_client._routing.reference import Reference
 from amdinfer_client._routing.signature import Signature
 from amdinfer_server.cli.output import tensor_json
 from amdinfer_server.errors import NotFound, ServerError
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 
 def signature_of(client: Client, model: str, version: str = "") -> Signature:

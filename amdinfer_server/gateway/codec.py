@@ -20,7 +20,7 @@ from amdinfer_client import (
     ModelMetadataTensor,
     RequestParameters,
 )
-from shm import dtypes
+from shm.tensors import dtypes
 
 MAX_TENSORS = 1024
 _KIND_NAMES = {dict: "an object", list: "an array", str: "a string", int: "a whole number"}

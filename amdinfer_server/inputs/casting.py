@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 
 def as_type(value: Any, tensor: Tensor) -> np.ndarray:

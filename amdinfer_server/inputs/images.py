@@ -12,7 +12,7 @@ import numpy as np
 
 from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.photos import IMAGENET_DEVIATION, IMAGENET_MEAN, read_photo
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 SCALES: dict[str, tuple[Any, ...]] = {
     "imagenet": (IMAGENET_MEAN * 255, IMAGENET_DEVIATION * 255),

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from amdinfer_server.bundled import import_bundled
 from amdinfer_server.errors import InvalidRequest, NotFound
 from amdinfer_server.inputs.json_text import parse_json, read_limited
 from amdinfer_worker import WorkerError
+from amdinfer_worker.media.labels import read_labels as read_label_lines
 
 
 def class_count(dtype: np.dtype, shape: Sequence[int]) -> int:
@@ -33,7 +33,7 @@ def read_labels(file: Path, counts: Sequence[int]) -> list[str]:
     faults = []
     for count in counts:
         try:
-            return list(import_bundled("worker_kit.labels").read_labels(file, count))
+            return list(read_label_lines(file, count))
         except WorkerError as error:
             faults.append(error)
     raise InvalidRequest(str(faults[0]))

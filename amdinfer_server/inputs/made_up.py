@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from amdinfer_server.errors import InvalidRequest
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 
 def made_up(tensor: Tensor, shape: Sequence[int]) -> np.ndarray:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 import shm
+from amdinfer_client._compat.translation.shapes import fit_shape
 from amdinfer_client._routing.signature import Signature
-from amdinfer_client._translation.shapes import fit_shape
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.casting import as_type
 from amdinfer_server.inputs.images import ImageReader
 from amdinfer_server.inputs.values import ImageFile, read_value
-from shm.spec import Tensor, describe
+from shm.tensors.spec import Tensor, describe
 
 _BGR_BACKENDS = ("amdinfer_invertimage", "amdinfer_resnet50")
 

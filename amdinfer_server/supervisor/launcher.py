@@ -16,7 +16,8 @@ from amdinfer_server.supervisor.workspace import Workspace
 from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.process import TritonProcess
 from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
-from amdinfer_worker import access, pulse
+from amdinfer_worker import access
+from amdinfer_worker.running import pulse
 
 _DEFAULTS = [
     "--id=amdinfer",

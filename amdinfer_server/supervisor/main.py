@@ -24,7 +24,7 @@ from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.service import Desk, open_socket
 from amdinfer_server.supervisor.supervisor import Supervisor
 from amdinfer_server.supervisor.workspace import Workspace
-from shm import named
+from shm.memory import named
 
 _ROUND_SECONDS = 0.4
 # A stub that dies early can be named only if it was seen alive.

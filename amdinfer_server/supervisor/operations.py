@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from amdinfer_client._control import CONTROL_MODEL
+from amdinfer_client._control.operations import CONTROL_MODEL
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.repository.names import is_valid_name
 from amdinfer_server.repository.recipes import worker_recipe

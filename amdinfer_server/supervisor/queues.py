@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from amdinfer_server.supervisor.network import Service
-from amdinfer_worker.pulse import read_pulses
+from amdinfer_worker.running.pulse import read_pulses
 
 _LOOK_SECONDS = 0.25
 _SERIES = re.compile(r'^nv_inference_pending_request_count\{model="([^"]*)".*\} (\d+)', re.MULTILINE)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from amdinfer_client import _errors as client_errors
-from amdinfer_client._control import CONTROL_MODEL
+from amdinfer_client._control.operations import CONTROL_MODEL
 from amdinfer_client._protocols.base import Protocol
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.supervisor.launcher import Launcher

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from amdinfer_client._control import CONTROL_MODEL
+from amdinfer_client._control.operations import CONTROL_MODEL
 from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import is_remote
 from amdinfer_server.repository.recipes import Recipe

@@ -8,13 +8,14 @@ from pathlib import Path
 from amdinfer_server.errors import ServerError
 
 PREFIX = "amdinfer_"
-_KIT = "worker_kit"
+_MARK = ".amdinfer-backend"
+_MARK_OF_0_1 = "worker_kit"
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def source_folder() -> Path:
-    checkout = _PACKAGE.parent / "backends"
-    return checkout if (checkout / _KIT).is_dir() else _PACKAGE / "_backends"
+    shipped = _PACKAGE / "_backends"
+    return shipped if shipped.is_dir() else _PACKAGE.parent / "backends"
 
 
 def worker_names() -> list[str]:
@@ -25,7 +26,7 @@ def worker_names() -> list[str]:
 
 
 def is_ours(backend_folder: Path) -> bool:
-    return (backend_folder / _KIT).is_dir()
+    return any((backend_folder / mark).exists() for mark in (_MARK, _MARK_OF_0_1))
 
 
 def install_backends(directory: Path) -> list[str]:
@@ -40,16 +41,7 @@ def install_backends(directory: Path) -> list[str]:
             raise ServerError(f"{directory / name} exists and is not one of our backends; move it away")
     for name, source in sources.items():
         shutil.rmtree(directory / name, ignore_errors=True)
-        _copy(source_folder() / _KIT, directory / name / _KIT)
-        _copy(source, directory / name)
+        (directory / name).mkdir(parents=True)
+        (directory / name / _MARK).touch()
+        shutil.copyfile(source / "model.py", directory / name / "model.py")
     return sorted(sources)
-
-
-def _copy(source: Path, target: Path) -> None:
-    # copytree would keep the modes of a read-only installation, and the copy could then not be removed.
-    target.mkdir(parents=True, exist_ok=True)
-    for entry in source.iterdir():
-        if entry.is_file():
-            shutil.copyfile(entry, target / entry.name)
-        elif entry.is_dir() and entry.name != "__pycache__":
-            _copy(entry, target / entry.name)

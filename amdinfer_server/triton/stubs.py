@@ -17,7 +17,7 @@ import psutil
 
 from amdinfer_server.triton.dead_pool import DeadPool
 from amdinfer_server.triton.runtime import STUB
-from amdinfer_worker.pulse import PulseReading, read_pulses
+from amdinfer_worker.running.pulse import PulseReading, read_pulses
 
 _STATES: dict[bytes, str] = {
     b"Z": psutil.STATUS_ZOMBIE,

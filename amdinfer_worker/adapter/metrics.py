@@ -10,7 +10,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from amdinfer_worker.jobs import Tally
+from amdinfer_worker.running.jobs import Tally
 
 Sample = tuple[str, str, float]
 """A metric's name, its transport or "", and its value."""

@@ -13,15 +13,15 @@ import triton_python_backend_utils as pb_utils
 from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.metrics import Metrics, tally_samples
 from amdinfer_worker.errors import WorkerError
-from amdinfer_worker.jobs import Job, Tally
-from amdinfer_worker.outputs import checked_outputs, explain
-from amdinfer_worker.placement import placement_for
-from amdinfer_worker.pulse import Pulse
-from amdinfer_worker.turns import Turns
+from amdinfer_worker.running.jobs import Job, Tally
+from amdinfer_worker.running.outputs import checked_outputs, explain
+from amdinfer_worker.running.placement import placement_for
+from amdinfer_worker.running.pulse import Pulse
+from amdinfer_worker.running.turns import Turns
 from amdinfer_worker.worker import Arrays, Inputs, StreamingWorker
 from shm import limits
-from shm.contract import Contract
-from shm.frames import Status
+from shm.protocol.frames import Status
+from shm.tensors.contract import Contract
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 

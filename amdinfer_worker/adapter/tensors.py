@@ -14,7 +14,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from amdinfer_worker.worker import Arrays, Inputs
-from shm.frames import Status
+from shm.protocol.frames import Status
 
 OVERLOADED = "overloaded"
 _ERROR_CODES = {

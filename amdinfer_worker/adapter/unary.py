@@ -10,16 +10,16 @@ import numpy as np
 
 from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.metrics import Metrics, Sample, tally_samples
-from amdinfer_worker.descriptors import ATTACH_SECONDS, Descriptors
-from amdinfer_worker.engine import Engine
-from amdinfer_worker.framed import FrameJob
-from amdinfer_worker.jobs import Job, Tally
-from amdinfer_worker.outputs import explain
-from amdinfer_worker.pulse import Pulse
-from amdinfer_worker.turns import Turns
+from amdinfer_worker.running.engine import Engine
+from amdinfer_worker.running.jobs import Job, Tally
+from amdinfer_worker.running.outputs import explain
+from amdinfer_worker.running.pulse import Pulse
+from amdinfer_worker.running.turns import Turns
+from amdinfer_worker.transports.descriptors import ATTACH_SECONDS, Descriptors
+from amdinfer_worker.transports.framed import FrameJob
 from amdinfer_worker.worker import Worker
-from shm.contract import Contract
-from shm.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT, TRITON_SHM_PARAMETER
+from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT, TRITON_SHM_PARAMETER
+from shm.tensors.contract import Contract
 
 
 class UnaryInstance:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from worker_kit import images
 
 from amdinfer_worker import Arrays, Inputs, Settings, Tensor, Worker, triton_model
+from amdinfer_worker.media import images
 
 
 class InvertImage(Worker):

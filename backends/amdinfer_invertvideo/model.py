@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from worker_kit.video_worker import LabelledFrame, VideoWorker
 
 from amdinfer_worker import triton_model
+from amdinfer_worker.media.video_worker import LabelledFrame, VideoWorker
 
 
 class InvertVideo(VideoWorker):

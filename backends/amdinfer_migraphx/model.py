@@ -1,8 +1,7 @@
 """Runs an ONNX model on an AMD GPU, through ONNX Runtime's MIGraphX provider."""
 
-from worker_kit.onnx_serving.accelerator import AcceleratorWorker
-
 from amdinfer_worker import triton_model
+from amdinfer_worker.onnx_serving.accelerator import AcceleratorWorker
 
 
 class MigraphxWorker(AcceleratorWorker):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from worker_kit.batching import batch_delay, requested_batch_size
-from worker_kit.extras import installed
-from worker_kit.files import model_file
-from worker_kit.onnx_serving.model_reader import read_model
-from worker_kit.onnx_serving.session import Session
-from worker_kit.onnx_serving.signature import read_signature
-
 from amdinfer_worker import Arrays, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
+from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
+from amdinfer_worker.loading.extras import installed
+from amdinfer_worker.loading.files import model_file
+from amdinfer_worker.onnx_serving.model_reader import read_model
+from amdinfer_worker.onnx_serving.session import Session
+from amdinfer_worker.onnx_serving.signature import read_signature
 
 
 class OnnxWorker(Worker):

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import math
 
-from worker_kit.batching import batch_delay, requested_batch_size
-from worker_kit.extras import require
-
 from amdinfer_worker import (
     Arrays,
     BadInput,
@@ -18,6 +15,8 @@ from amdinfer_worker import (
     WorkerError,
     triton_model,
 )
+from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
+from amdinfer_worker.loading.extras import require
 
 _MAX_SIDE = 8192
 _DEFAULT_BATCH = 32

@@ -5,13 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from worker_kit import framework
-from worker_kit.cuda_graphs import CudaGraphs
-from worker_kit.extras import installed, require
-from worker_kit.files import model_file
-from worker_kit.torchscript import choose_device, compile_with_zentorch, load_script, written_inputs
 
 from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
+from amdinfer_worker.frameworks import common as framework
+from amdinfer_worker.frameworks.cuda_graphs import CudaGraphs
+from amdinfer_worker.frameworks.torchscript import (
+    choose_device,
+    compile_with_zentorch,
+    load_script,
+    written_inputs,
+)
+from amdinfer_worker.loading.extras import installed, require
+from amdinfer_worker.loading.files import model_file
 
 
 class PyTorchWorker(Worker):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from worker_kit import images
-from worker_kit.onnx_serving.classifier import TOP, Classifier
 
 from amdinfer_worker import Arrays, BadInput, Inputs, Settings, Tensor, Worker, triton_model
+from amdinfer_worker.media import images
+from amdinfer_worker.onnx_serving.classifier import TOP, Classifier
 
 
 class ResNet50(Worker):

@@ -7,15 +7,15 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from worker_kit.extras import require
-from worker_kit.files import existing_file
-from worker_kit.labels import read_labels
-from worker_kit.onnx_serving.classifier import SIDE, Classifier
-from worker_kit.parameters import bounded
-from worker_kit.video import Video
-from worker_kit.video_worker import LabelledFrame, VideoWorker
 
 from amdinfer_worker import Settings, triton_model
+from amdinfer_worker.loading.extras import require
+from amdinfer_worker.loading.files import existing_file
+from amdinfer_worker.loading.parameters import bounded
+from amdinfer_worker.media.labels import read_labels
+from amdinfer_worker.media.video import Video
+from amdinfer_worker.media.video_worker import LabelledFrame, VideoWorker
+from amdinfer_worker.onnx_serving.classifier import SIDE, Classifier
 
 _LINE_HEIGHT = 10
 

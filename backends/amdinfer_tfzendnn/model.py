@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from worker_kit import framework
-from worker_kit.extras import require
-from worker_kit.files import model_file
-from worker_kit.parameters import bounded
 
 from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
+from amdinfer_worker.frameworks import common as framework
+from amdinfer_worker.loading.extras import require
+from amdinfer_worker.loading.files import model_file
+from amdinfer_worker.loading.parameters import bounded
 
 # A graph that held one of these could read or write any file of the server, or call into its Python.
 _FILE_OPERATION = re.compile(

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from worker_kit.files import existing_file
-from worker_kit.onnx_serving.accelerator import AcceleratorWorker
-
 from amdinfer_worker import triton_model
+from amdinfer_worker.loading.files import existing_file
+from amdinfer_worker.onnx_serving.accelerator import AcceleratorWorker
 
 
 class VitisWorker(AcceleratorWorker):

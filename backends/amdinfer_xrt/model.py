@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from worker_kit.batching import batch_delay, requested_batch_size
-from worker_kit.files import model_file
-from worker_kit.parameters import bounded
-
 from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
+from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
+from amdinfer_worker.loading.files import model_file
+from amdinfer_worker.loading.parameters import bounded
 from amdinfer_worker.regions import region_of
 from shm.xrt import Device, KernelRunner, Prototype, ShapeError, XrtError
 

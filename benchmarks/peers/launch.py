@@ -22,7 +22,7 @@ from amdinfer_server.triton.runtime import build_backend_folder
 from benchmarks.peers.environments import REQUIREMENTS, PeerError, environment
 from benchmarks.peers.processes import Tree
 from benchmarks.peers.servers.model import HOST, MAX_BYTES, NAME, PLAN_VARIABLE, TIMEOUT_SECONDS, Plan, Tensor
-from shm.dtypes import TRITON_NAMES
+from shm.tensors.dtypes import TRITON_NAMES
 from tests.support.models import add_model
 from tests.support.triton import CHECKOUT, free_port
 

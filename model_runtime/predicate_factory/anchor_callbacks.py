@@ -1,6 +1,6 @@
 """Predicates for `Session.createQueueManager`. By default an accepted anchor gets a queue."""
 
-from model_runtime._policies import AnchorCallbackPolicy
+from model_runtime._session.policies import AnchorCallbackPolicy
 from model_runtime.predicate_factory._factories import Factories
 
 __all__ = [

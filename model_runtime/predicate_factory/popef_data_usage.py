@@ -1,6 +1,6 @@
 """Predicates for `SessionConfig.pred_tensor_data`. By default an accepted anchor takes the user's data."""
 
-from model_runtime._policies import PopefDataUsagePolicy
+from model_runtime._session.policies import PopefDataUsagePolicy
 from model_runtime.predicate_factory._factories import Factories
 
 __all__ = [

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from shm.attach import Attachment, NoDevice
 from shm.cuda.driver import UUID_BYTES, CudaError, checked, cupy, driver, gpu_uuids, handle_from, on_gpu
-from shm.handshake import Kind, Notice, Unreachable
+from shm.link.attach import Attachment, NoDevice
+from shm.protocol.handshake import Kind, Notice, Unreachable
 
 _ALLOW_PEERS = 1
 

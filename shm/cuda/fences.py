@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from shm import exports
 from shm.cuda.driver import checked, cupy, driver, gpu_uuids, handle_bytes, on_gpu
-from shm.handshake import Kind, Notice
+from shm.memory import exports
+from shm.protocol.handshake import Kind, Notice
 
 
 class _Event:

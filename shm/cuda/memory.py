@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from shm import exports, owner
 from shm.cuda.driver import (
     CudaError,
     buffer_id,
@@ -21,8 +20,10 @@ from shm.cuda.driver import (
     on_gpu,
     require_gpu,
 )
-from shm.handshake import Kind, Notice
-from shm.pool import Block, Pool
+from shm.link import owner
+from shm.memory import exports
+from shm.memory.pool import Block, Pool
+from shm.protocol.handshake import Kind, Notice
 
 ARENA_BYTES = 64 << 20
 SPARE_BYTES = 1 << 30

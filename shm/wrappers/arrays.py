@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shm import xrt
-from shm.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME
 from shm.wrappers.inout import TritonInOut
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shm import dtypes
 from shm.limits import MAX_TENSOR_BYTES
+from shm.tensors import dtypes
 
 
 class Buffer(ABC):

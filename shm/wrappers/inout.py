@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shm.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME
 from shm.wrappers.triton_client import DeclaredTensor, ModelInfo, TritonClient
 
 

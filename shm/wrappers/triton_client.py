@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shm.reserved import HIDDEN_TENSORS
+from shm.protocol.reserved import HIDDEN_TENSORS
 
 CONTROL_TIMEOUT = 60.0
 _UNANSWERED = ("StatusCode.DEADLINE_EXCEEDED", "StatusCode.UNAVAILABLE", "StatusCode.CANCELLED")

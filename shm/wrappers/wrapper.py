@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shm.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME
 from shm.wrappers.arrays import array_for, import_cupy, on_host
 from shm.wrappers.buffer import Buffer
 from shm.wrappers.conversion import check_conversion

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shm import dtypes
-from shm.spec import Tensor
+from shm.tensors import dtypes
+from shm.tensors.spec import Tensor
 
 _TYPES = {
     **{dtype.name: dtype for dtype in dtypes.TRITON_NAMES},

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import amdinfer
 from amdinfer import DataType, InferenceRequestInput
-from amdinfer_client._translation.inputs import plan_inputs
-from amdinfer_client._translation.shapes import fit_shape
-from shm.spec import Tensor
+from amdinfer_client._compat.translation.inputs import plan_inputs
+from amdinfer_client._compat.translation.shapes import fit_shape
+from shm.tensors.spec import Tensor
 from tests.support.api_models import tensor, text
 
 IMAGE = (-1, 3, 4, 5)

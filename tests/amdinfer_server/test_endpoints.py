@@ -19,7 +19,7 @@ from amdinfer_client import (
     RequestRejectedError,
     waitUntilModelReady,
 )
-from amdinfer_client._control import CONTROL_MODEL
+from amdinfer_client._control.operations import CONTROL_MODEL
 from tests.support.faulty import add_faulty, call, workspace_of
 from tests.support.onnx_models import write_onnx
 from tests.support.triton import CHECKOUT, RunningServer, wait_until

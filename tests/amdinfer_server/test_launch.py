@@ -177,8 +177,8 @@ def test_install_backends_replaces_only_our_own(tmp_path, capsys):
     (directory / "amdinfer_echo/stale.py").touch()
     assert cli.main(["install-backends", str(directory)]) == 0
     assert sorted(entry.name for entry in (directory / "amdinfer_echo").iterdir()) == [
+        ".amdinfer-backend",
         "model.py",
-        "worker_kit",
     ]
     assert [entry.name for entry in (directory / "onnxruntime").iterdir()] == ["libtriton_onnxruntime.so"]
     assert cli.main(["install-backends", str(directory / "amdinfer_echo/model.py")]) == 2

@@ -17,7 +17,7 @@ from amdinfer_client import (
     waitUntilModelReady,
     waitUntilServerReady,
 )
-from amdinfer_client._control import CONTROL_MODEL
+from amdinfer_client._control.operations import CONTROL_MODEL
 from amdinfer_server.supervisor.recovery import Backoff
 from amdinfer_server.supervisor.workspace import Workspace
 from tests.support.faulty import (

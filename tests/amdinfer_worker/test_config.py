@@ -6,7 +6,7 @@ import pytest
 
 from amdinfer_worker import Tensor, WorkerError
 from amdinfer_worker.config import complete
-from shm.reserved import DESCRIPTOR_INPUT
+from shm.protocol.reserved import DESCRIPTOR_INPUT
 from tests.support.probe_sources.probes import Probe, Rows, Touch
 
 

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shm
-from shm import host, limits
-from shm.frames import SIZES
+from shm import limits
+from shm.memory import host
+from shm.protocol.frames import SIZES
 from tests.support.local_instance import LocalInstance
 from tests.support.probe_sources.probes import Rows
 from tests.support.raw_lane import inline_frame, next_reply, read_reply, shared_frame

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from amdinfer_migraphx.model import MigraphxWorker
 from amdinfer_xmodel.model import VitisWorker
-from worker_kit.onnx_serving import accelerator
-from worker_kit.onnx_serving.accelerator import FALLBACK_VARIABLE
 
 from amdinfer_worker import BadInput, Settings, WorkerError
+from amdinfer_worker.onnx_serving import accelerator
+from amdinfer_worker.onnx_serving.accelerator import FALLBACK_VARIABLE
 from model_runtime import available_providers
 from tests.support.onnx_models import DOUBLE, write_onnx
 from tests.support.workers import run, settings

@@ -1,8 +1,8 @@
 import pytest
-from worker_kit.files import model_file
-from worker_kit.labels import read_labels
 
 from amdinfer_worker import Settings, WorkerError
+from amdinfer_worker.loading.files import model_file
+from amdinfer_worker.media.labels import read_labels
 from tests.support.workers import settings
 
 LABELS = ["tench", "tabby, tabby cat", "café"]

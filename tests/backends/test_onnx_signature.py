@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from amdinfer_onnxruntime.model import OnnxWorker
-from worker_kit.onnx_serving import trial
 
 from amdinfer_worker import Settings, Tensor, WorkerError
 from amdinfer_worker.config import complete, settings_from
+from amdinfer_worker.onnx_serving import trial
 from tests.support.models import minilm_onnx, resnet50_onnx
 from tests.support.onnx_models import DOUBLE, write_onnx
 from tests.support.workers import settings

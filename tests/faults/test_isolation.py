@@ -11,10 +11,11 @@ import pytest
 
 import shm
 from amdinfer_client import HttpClient, _errors
-from shm import exports, host, named, owner
-from shm.descriptor import Descriptor, Purpose
-from shm.frames import OFFER
-from shm.handshake import Kind, Notice, OwnerAddress
+from shm.link import owner
+from shm.memory import exports, host, named
+from shm.protocol.descriptor import Descriptor, Purpose
+from shm.protocol.frames import OFFER
+from shm.protocol.handshake import Kind, Notice, OwnerAddress
 from tests.support.callers import X, assert_serves, is_right, python_process
 from tests.support.observe import mapped, memfds, status_bytes
 from tests.support.raw_lane import RawClient, inline_frame, next_reply, read_reply, shared_frame, silent_owner
@@ -24,7 +25,8 @@ NEIGHBOUR = """
     import json, sys
     import numpy as np, shm
     from amdinfer_client import HttpClient
-    from shm import host, owner
+    from shm.memory import host
+    from shm.link import owner
 
     client, secret = HttpClient(sys.argv[1]), shm.empty(50_000, "float32")
     secret[:] = 42

@@ -12,10 +12,11 @@ import tritonclient.grpc
 
 import shm
 from amdinfer_client import GrpcClient, HttpClient, _errors
-from amdinfer_worker.pulse import read_pulses
-from shm import exports, host, limits
-from shm.descriptor import Descriptor, Purpose
-from shm.frames import SIZES
+from amdinfer_worker.running.pulse import read_pulses
+from shm import limits
+from shm.memory import exports, host
+from shm.protocol.descriptor import Descriptor, Purpose
+from shm.protocol.frames import SIZES
 from tests.support.callers import (
     X,
     assert_serves,

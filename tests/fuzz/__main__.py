@@ -14,7 +14,7 @@ from pathlib import Path
 
 TARGETS = sorted(path.stem for path in Path(__file__).with_name("targets").glob("*.py"))
 CHECKOUT = Path(__file__).resolve().parents[2]
-OURS = ["amdinfer_client", "amdinfer_server", "amdinfer_worker", "model_runtime", "shm", "worker_kit"]
+OURS = ["amdinfer_client", "amdinfer_server", "amdinfer_worker", "model_runtime", "shm"]
 
 
 def fuzz_here(name, folder, seconds):

@@ -8,7 +8,7 @@ import pytest
 
 import amdinfer_client as amd
 import shm
-from shm.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME
 from tests.support.exactness import TRANSPORTS, check_exact
 from tests.support.observe import metric
 from tests.support.probe_models import add_foreign, add_worker, foreign_tensors

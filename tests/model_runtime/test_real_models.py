@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import model_runtime as mr
-from model_runtime._providers import import_onnxruntime
+from model_runtime._core.providers import import_onnxruntime
 from tests.support import models
 
 

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from shm import descriptor, frames, limits
-from shm.descriptor import Descriptor, Purpose
-from shm.dtypes import TRITON_NAMES
-from shm.frames import SIZES, Layout, MalformedFrame
-from shm.handshake import OwnerAddress
+from shm import limits
+from shm.protocol import descriptor, frames
+from shm.protocol.descriptor import Descriptor, Purpose
+from shm.protocol.frames import SIZES, Layout, MalformedFrame
+from shm.protocol.handshake import OwnerAddress
+from shm.tensors.dtypes import TRITON_NAMES
 
 TENSORS = st.dictionaries(
     st.text(max_size=8),

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shm.free_list import FreeList
+from shm.memory.free_list import FreeList
 
 
 @given(st.lists(st.integers(-8, 6).filter(bool), min_size=30, max_size=120))

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shm
-from shm import exports, host, named
-from shm.pool import PAGE, Pool
+from shm.memory import exports, host, named
+from shm.memory.pool import PAGE, Pool
 
 ARENA = 1 << 20
 BYTE = np.dtype(np.uint8)
@@ -146,9 +146,7 @@ def test_a_gpu_that_cannot_be_used_names_the_cause():
 
 
 def test_a_killed_owners_file_is_swept_and_a_live_one_is_not():
-    code = (
-        "import os, shm.named as n; r = n.NamedRegion(9); print(r.name, flush=True); os.kill(os.getpid(), 9)"
-    )
+    code = "import os, shm.memory.named as n; r = n.NamedRegion(9); print(r.name, flush=True); os.kill(os.getpid(), 9)"
     alive = named.NamedRegion(9)
     dead = named.DIRECTORY / run_python(code).stdout.strip()
     assert dead.name.startswith("amdinfer-")

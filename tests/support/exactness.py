@@ -6,7 +6,7 @@ import numpy as np
 
 import shm
 from amdinfer_client import GrpcClient, HttpClient
-from shm.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME
 
 TRANSPORTS = ("wire", "triton-shm", "reference", "lane")
 

@@ -2,10 +2,10 @@
 
 from amdinfer_worker import Settings
 from amdinfer_worker.config import contract_from
-from amdinfer_worker.descriptors import Descriptors
-from amdinfer_worker.engine import Engine
-from amdinfer_worker.pulse import Pulse
-from amdinfer_worker.turns import Turns
+from amdinfer_worker.running.engine import Engine
+from amdinfer_worker.running.pulse import Pulse
+from amdinfer_worker.running.turns import Turns
+from amdinfer_worker.transports.descriptors import Descriptors
 from tests.support.raw_lane import open_lane
 
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from amdinfer_client._protocols.base import Call
 from amdinfer_client._protocols.http import HttpProtocol
-from shm import frames, listener, owner
-from shm.descriptor import Descriptor, Purpose
-from shm.handshake import OwnerAddress
-from shm.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT
+from shm.link import listener, owner
+from shm.protocol import frames
+from shm.protocol.descriptor import Descriptor, Purpose
+from shm.protocol.handshake import OwnerAddress
+from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT
 from tests.support.triton import wait_until
 
 FLOAT = np.dtype(np.float32)

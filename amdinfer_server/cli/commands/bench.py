@@ -65,8 +65,8 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from amdinfer_server.bench.measure import measure
-    from amdinfer_server.bench.workload import Workload, fill_inputs
+    from amdinfer_server.cli.bench.measure import measure
+    from amdinfer_server.cli.bench.workload import Workload, fill_inputs
     from amdinfer_server.cli.saving import whole_file
     from amdinfer_server.cli.served import declared_signature
     from amdinfer_server.inputs.request import Requests
@@ -97,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             say(_as_text(report))
         if picture:
-            from amdinfer_server.bench.plot import draw
+            from amdinfer_server.cli.bench.plot import draw
 
             draw(timings, _title(report), picture, args.plot.suffix[1:].lower())
     return FAILED if args.transport and refusals else 0

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.exits import FAILED, UNREACHABLE
 from amdinfer_server.cli.output import say, say_json
-from amdinfer_server.cli.progress import waiting
+from amdinfer_server.progress import waiting
 
 if TYPE_CHECKING:
-    from amdinfer_server.doctor import Finding
+    from amdinfer_server.cli.doctor import Finding
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -37,7 +37,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from amdinfer_client import ConnectionError, TimeoutError
-    from amdinfer_server.doctor import FAIL, NOTE, Finding, machine, server
+    from amdinfer_server.cli.doctor import FAIL, NOTE, Finding, machine, server
 
     sections: dict[str, list[Finding]] = {}
     models: dict[str, server.ModelReport] = {}

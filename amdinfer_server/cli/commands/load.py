@@ -6,8 +6,8 @@ import argparse
 
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.output import model_text, say, say_json
-from amdinfer_server.cli.progress import waiting
 from amdinfer_server.errors import NotFound
+from amdinfer_server.progress import waiting
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.output import say, say_json
-from amdinfer_server.cli.progress import waiting
 from amdinfer_server.errors import NotFound
+from amdinfer_server.progress import waiting
 from amdinfer_server.supervisor.options import LOOPBACK, Listener, add_own_flags, port_number, read_own_flags
 
 if TYPE_CHECKING:

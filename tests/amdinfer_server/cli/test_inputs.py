@@ -20,7 +20,7 @@ from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs.json_text import MAX_JSON_BYTES, parse_json
 from amdinfer_server.inputs.labels import read_labels
 from amdinfer_server.inputs.request import Requests
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 
 X = Tensor("x", "float32", [-1, 2])
 IDS = Tensor("ids", "int64", [-1, -1])

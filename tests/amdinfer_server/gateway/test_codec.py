@@ -12,7 +12,7 @@ import amdinfer
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.gateway import codec
 from amdinfer_server.gateway.guard import Guard
-from shm import dtypes
+from shm.tensors import dtypes
 from tests.support.api_models import tensor, text
 
 SCALARS = (

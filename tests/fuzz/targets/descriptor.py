@@ -3,14 +3,15 @@
 import numpy as np
 
 from amdinfer_worker import Tensor, Worker
-from amdinfer_worker.framed import FrameReader
-from amdinfer_worker.jobs import Tally
-from shm import descriptor, host
-from shm.attach import MappedRegion
-from shm.contract import Mismatch
-from shm.descriptor import Descriptor, Purpose
-from shm.frames import MalformedFrame
-from shm.handshake import Unreachable
+from amdinfer_worker.running.jobs import Tally
+from amdinfer_worker.transports.framed import FrameReader
+from shm.link.attach import MappedRegion
+from shm.memory import host
+from shm.protocol import descriptor
+from shm.protocol.descriptor import Descriptor, Purpose
+from shm.protocol.frames import MalformedFrame
+from shm.protocol.handshake import Unreachable
+from shm.tensors.contract import Mismatch
 from tests.support.local_instance import LocalInstance
 from tests.support.raw_lane import inline_frame, read_reply, shared_frame
 

@@ -6,9 +6,11 @@ import secrets
 import socket
 import threading
 
-from shm import handshake, host, listener, owner
-from shm.attach import Links, NoDevice, NotAttached
-from shm.handshake import HELLO, NOTICE, WANT, Kind, OwnerAddress
+from shm.link import listener, owner
+from shm.link.attach import Links, NoDevice, NotAttached
+from shm.memory import host
+from shm.protocol import handshake
+from shm.protocol.handshake import HELLO, NOTICE, WANT, Kind, OwnerAddress
 
 region = host.HostRegion(4096)
 made_up = OwnerAddress(secrets.token_bytes(16), bytes(16), os.geteuid())

@@ -6,7 +6,7 @@ import numpy as np
 
 from amdinfer_worker import Tensor, Worker
 from shm import limits
-from shm.frames import SIZES
+from shm.protocol.frames import SIZES
 from tests.support.local_instance import LocalInstance
 from tests.support.raw_lane import inline_frame, next_reply, read_reply, shared_frame
 

@@ -4,7 +4,8 @@ import contextlib
 
 from onnx import TensorProto, helper
 
-from model_runtime import ModelFileError, _onnx_file
+from model_runtime import ModelFileError
+from model_runtime._core import onnx_file as _onnx_file
 
 
 def _model():

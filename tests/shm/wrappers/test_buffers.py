@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from shm.dtypes import TRITON_NAMES
+from shm.tensors.dtypes import TRITON_NAMES
 from shm.wrappers import CudaBuffer, XrtBuffer
 from shm.wrappers.devices import buffer_factory
 from shm.xrt import XrtError

@@ -16,7 +16,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-import shm.named
+import shm.memory.named
 from shm.wrappers import (
     InputWrapper,
     LossyConversionError,
@@ -252,7 +252,7 @@ class TestWithoutSharedMemory:
             InputWrapper(client, "batched", {}, device="cpu")
 
     def test_a_full_dev_shm_gets_the_wire_or_an_error(self, grpc, monkeypatch):
-        monkeypatch.setattr(shm.named.shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+        monkeypatch.setattr(shm.memory.named.shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
         with wrapper_for(grpc, kind=InputWrapper) as wrapper:
             assert wrapper.transport == "wire" and "--shm-size" in wrapper.reason
             assert_equal(wrapper.infer({"x": X})["x_out"], X)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shm.spec import Tensor
+from shm.tensors.spec import Tensor
 from shm.xrt import Prototype, ShapeError
 
 MATMUL = "input float32 a[m, k], input float32 b[k, n], output float32 c[m, n], uint32 m, uint32 4*k*n"

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from amdinfer_worker import BadInput, StreamingWorker, Tensor, Worker, triton_model  # noqa: F401
-from shm.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME
 
 SHAPES = {"scalar": [], "flat": [-1], "cube": [-1, -1, -1]}
 

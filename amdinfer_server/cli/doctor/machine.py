@@ -1,0 +1,130 @@
+"""Whether this machine can serve, and on which devices."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import os
+import platform
+import shutil
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+import shm
+from amdinfer_server.cli.doctor import FAIL, NOTE, OK, Finding
+from amdinfer_server.errors import ServerError
+from amdinfer_server.supervisor.capabilities import Capabilities
+from amdinfer_server.triton import embedded
+from amdinfer_server.triton.installation import Installation, present_triton
+from amdinfer_server.triton.runtime import build_backend_folder, python_environment
+from shm.link import owner
+from shm.memory import named
+from shm.protocol.handshake import Unreachable, socket_folder
+
+_EXTRAS = {
+    "image": ("PIL", "cv2"),
+    "hub": ("huggingface_hub", "safetensors"),
+    "plot": ("matplotlib",),
+    "torch": ("torch",),
+    "tensorflow": ("tensorflow",),
+    "gateway": ("aiohttp",),
+}
+_ROOMY_SHM = 256 << 20
+
+
+def examine(triton_choice: str | None) -> list[Finding]:
+    about = f"amdinfer-triton {metadata.version('amdinfer-triton')} on Python {platform.python_version()}"
+    triton, is_embedded = _triton(triton_choice)
+    return [Finding("package", OK, about), triton, _numpy(is_embedded), *_memory(), *_devices(), _extras()]
+
+
+def _triton(choice: str | None) -> tuple[Finding, bool]:
+    """And whether it is the embedded one."""
+    try:
+        if (triton := present_triton(choice)) is None:
+            embedded.check_platform(platform.machine(), platform.libc_ver())
+            detail = f"none yet; the first `amdinfer serve` fetches it ({embedded.REQUIREMENT}, 55 MB)"
+            return Finding("Triton", NOTE, detail), True
+        if "--model-repository" not in (usage := triton.usage()):
+            raise ServerError(f"{triton.binary} does not start: {usage.strip()[-300:]}")
+        with tempfile.TemporaryDirectory(prefix="amdinfer-doctor-") as folder:
+            build_backend_folder(triton, Path(folder))
+    except (ServerError, OSError) as error:
+        return Finding("Triton", FAIL, str(error)), False
+    return Finding("Triton", OK, f"{_release(triton)}, at {triton.binary}"), triton.is_embedded
+
+
+def _release(triton: Installation) -> str:
+    if triton.is_embedded:
+        return "the embedded one, for loopback only"
+    file = triton.root / "TRITON_VERSION"
+    return file.read_text(errors="replace").strip() if file.is_file() else "installed"
+
+
+def _numpy(is_embedded: bool) -> Finding:
+    version = np.lib.NumpyVersion(np.__version__)
+    if version < "1.26.0":
+        return Finding("NumPy", FAIL, f"{np.__version__} is too old", "pip install 'numpy>=1.26'")
+    if is_embedded and version.major >= 2:
+        return Finding(
+            "NumPy",
+            NOTE,
+            f"{np.__version__}. amdinfer workers are fine, but in a plain Python model on the "
+            "embedded Triton, as_numpy() gives wrong data",
+            "only if you serve such a model: use DLPack in it, make it a Worker, or pip install 'numpy<2'",
+        )
+    return Finding("NumPy", OK, np.__version__)
+
+
+def _memory() -> list[Finding]:
+    try:
+        shm.empty(1 << 20, np.uint8)
+        owner.current()
+    except (OSError, MemoryError, Unreachable) as error:
+        sharing = Finding(
+            "sharing", NOTE, f"this process cannot share its memory, so tensors are copied: {error}"
+        )
+    else:
+        place = f"through {folder}" if (folder := socket_folder()) else "in its network namespace"
+        sharing = Finding("sharing", OK, f"this process can offer its memory to workers {place}")
+    if not os.access(named.DIRECTORY, os.W_OK):
+        detail = "not writable, and Triton's Python backend needs it"
+        return [sharing, Finding(str(named.DIRECTORY), FAIL, detail, "mount a tmpfs there")]
+    free = shutil.disk_usage(named.DIRECTORY).free
+    if free >= _ROOMY_SHM:
+        return [sharing, Finding(str(named.DIRECTORY), OK, f"{free >> 20:,} MiB free")]
+    detail = f"{free >> 20} MiB free, which bounds a request on the wire and triton-shm, but not by reference"
+    return [sharing, Finding(str(named.DIRECTORY), NOTE, detail, "enlarge it (Docker: --shm-size)")]
+
+
+def _devices() -> list[Finding]:
+    """From the server's own probe, which runs in a child so that a broken driver cannot take us with it."""
+    capabilities = Capabilities({**os.environ, **python_environment(), "ORT_DISABLE_TELEMETRY": "1"})
+
+    def count(kind: str) -> int:
+        return next(n for n in itertools.count() if not capabilities.has_hardware(kind, n + 1))
+
+    try:
+        cpus, cuda, rocm, xrt = map(count, ("cpu", "cuda", "rocm", "xrt"))
+    except ServerError as error:
+        return [Finding("devices", FAIL, str(error), "reinstall the package that the error names")]
+    detail = f"CPU cores: {cpus}, NVIDIA GPUs: {cuda}, AMD GPUs: {rocm}, XRT cards: {xrt}"
+    findings = [Finding("devices", OK, detail)]
+    if (cuda or os.path.exists("/dev/nvidiactl")) and not importlib.util.find_spec("cupy"):
+        detail = "there is an NVIDIA GPU but no CuPy, so tensors stay on the host"
+        findings.append(Finding("CUDA", NOTE, detail, "pip install 'amdinfer-triton[cuda]'"))
+    if cuda and not any(metadata.distributions(name="onnxruntime-gpu")):
+        fix = "pip uninstall onnxruntime, then pip install onnxruntime-gpu"
+        findings.append(Finding("CUDA", NOTE, "this build of ONNX Runtime cannot use the GPU", fix))
+    return findings
+
+
+def _extras() -> Finding:
+    absent = [extra for extra, modules in _EXTRAS.items() if not all(map(importlib.util.find_spec, modules))]
+    if not absent:
+        return Finding("extras", OK, ", ".join(_EXTRAS))
+    fix = f"only if you need one: pip install 'amdinfer-triton[{absent[0]}]'"
+    return Finding("extras", NOTE, f"not installed: {', '.join(absent)}", fix)

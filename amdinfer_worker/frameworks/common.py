@@ -1,0 +1,80 @@
+"""What the PyTorch and TensorFlow workers share. Their files do not say what tensors they take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Tensor, Worker, WorkerError
+from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
+from amdinfer_worker.loading.parameters import bounded
+
+
+def declare_tensors(settings: Settings, *, channels_first: bool) -> Declaration:
+    """The tensors that the config lists, else the image classifier that amdinfer's parameters describe."""
+    if bool(settings.inputs) != bool(settings.outputs):
+        raise WorkerError(f"the config of '{settings.name}' must list both inputs and outputs, or neither")
+    if settings.inputs:
+        required = [Tensor(tensor.name, tensor.dtype, tensor.shape) for tensor in settings.inputs]
+        return Declaration(required, settings.outputs, settings.max_batch_size, batch_delay(settings))
+    side = bounded(settings, "input_size", 224, 1, 8192)
+    channels = bounded(settings, "image_channels", 3, 1, 64)
+    classes = bounded(settings, "output_classes", 1000, 1, 1 << 24)
+    image = (channels, side, side) if channels_first else (side, side, channels)
+    return Declaration(
+        [Tensor("input", np.float32, ["batch", *image])],
+        [Tensor("output", np.float32, ["batch", classes])],
+        requested_batch_size(settings) or 1,
+        batch_delay(settings),
+    )
+
+
+def blank_inputs(declaration: Declaration, rows: int = 1) -> Arrays | None:
+    """Zeros for a trial run, or None where only a caller knows what sizes and values are valid."""
+    blanks = {}
+    for tensor in declaration.inputs:
+        shape = (rows, *tensor.dims[1:]) if declaration.max_batch_size else tensor.dims
+        if -1 in shape or tensor.dtype.kind != "f":
+            return None
+        blanks[tensor.name] = np.zeros(shape, tensor.dtype)
+    return blanks
+
+
+def run_on_blanks(worker: Worker, declaration: Declaration) -> bool:
+    """Run once, so that a wrong parameter fails the load. Returns False if there are no blanks to run on."""
+    if (blanks := blank_inputs(declaration)) is None:
+        return False
+    try:
+        worker.run(Inputs(blanks), {})
+    except BadInput as error:
+        raise WorkerError(
+            f"the model cannot run on {', '.join(map(str, declaration.inputs))}; correct the parameters "
+            f"'input_size' and 'image_channels', or the inputs in the config ({error})"
+        ) from None
+    return True
+
+
+def as_declared(declaration: Declaration, results: Sequence[Any], inputs: Arrays) -> Arrays:
+    """Name a model's results in order. Axes of size 1 are forgiven, as in `[batch, 1, 1, classes]`."""
+    if len(results) < len(declaration.outputs):
+        raise WorkerError(f"the model gave {len(results)} outputs; {len(declaration.outputs)} are declared")
+    outputs = {}
+    for tensor, array in zip(declaration.outputs, results, strict=False):
+        shape = tensor.dims
+        if declaration.max_batch_size:
+            shape = (len(next(iter(inputs.values()))), *shape[1:])
+        if array.shape != shape and -1 not in shape:
+            if _squeezed(array.shape) != _squeezed(shape):
+                raise WorkerError(
+                    f"the model gave '{tensor.name}' the shape {list(array.shape)}, not {list(shape)}; "
+                    "correct the parameter 'output_classes', or the outputs in the config"
+                )
+            array = array.reshape(shape)
+        outputs[tensor.name] = array
+    return outputs
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

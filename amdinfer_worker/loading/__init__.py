@@ -1,0 +1,1 @@
+"""What the bundled workers read as they load: files, parameters and optional libraries."""

@@ -1,0 +1,75 @@
+"""Images as amdinfer sends them: BGR pixels, or a file in base64."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import io
+import warnings
+
+import numpy as np
+
+from amdinfer_worker import BadInput, Inputs, Settings, Tensor
+from amdinfer_worker.loading.extras import require
+from amdinfer_worker.loading.parameters import bounded
+
+MAX_PIXELS = 1 << 26
+JPEG_MAX_SIDE = 65500
+IMAGE_INPUTS = (
+    Tensor("image", np.uint8, ["height", "width", "channels"], optional=True),
+    Tensor("image_text", np.uint8, [-1], optional=True),
+)
+# Some of Pillow's other readers start outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+
+
+def pixel_limit(settings: Settings) -> int:
+    return bounded(settings, "max_pixels", MAX_PIXELS, 1, MAX_PIXELS)
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise BadInput(f"the image is {width} x {height}; the limit is {max_pixels} pixels, so scale it down")
+
+
+def sent_as_text(inputs: Inputs) -> bool:
+    """Say which of the two image inputs a request uses."""
+    if ("image" in inputs) == ("image_text" in inputs):
+        raise BadInput("send either 'image' (uint8 pixels) or 'image_text' (a file in base64)")
+    return "image_text" in inputs
+
+
+def decode(text: np.ndarray, max_pixels: int) -> np.ndarray:
+    """Return the upright BGR pixels of a base64 file or data URL. Its header decides if it is too big."""
+    pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
+    encoded = text.tobytes()
+    if encoded.startswith(b"data:"):
+        encoded = encoded.partition(b",")[2]
+    try:
+        content = base64.b64decode(encoded)
+    except binascii.Error as error:
+        raise BadInput(f"Decoded image is empty: the text is not base64 ({error})") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow warns of sizes that the next line refuses.
+            image = pillow.open(io.BytesIO(content), formats=_FORMATS)
+        check_size(image.width, image.height, max_pixels)
+        operations.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # Pillow clips 16-bit grey to white instead of scaling it.
+            image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return np.asarray(image.convert("RGB"))[..., ::-1]
+    except BadInput:
+        raise
+    except pillow.DecompressionBombError:
+        raise BadInput(f"the image is far above the limit of {max_pixels} pixels; scale it down") from None
+    except pillow.UnidentifiedImageError:
+        raise BadInput(f"Decoded image is empty: send one of {', '.join(_FORMATS)}, in base64") from None
+    except Exception as error:  # Each of Pillow's readers reports damage with errors of its own.
+        raise BadInput(f"Decoded image is empty: the file is damaged ({error})") from None
+
+
+def jpeg_base64(bgr: np.ndarray) -> bytes:
+    if max(bgr.shape) > JPEG_MAX_SIDE:
+        raise BadInput(f"a JPEG's side cannot be longer than {JPEG_MAX_SIDE} pixels; send the pixels instead")
+    _, jpeg = require("cv2").imencode(".jpg", bgr)
+    return base64.b64encode(jpeg)

@@ -1,0 +1,1 @@
+"""Runs jobs on a worker, however they travelled: batching, placement and the check of outputs."""

@@ -1,0 +1,48 @@
+"""Checks what a worker returned against its declaration, and puts its exceptions into words."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from amdinfer_worker.errors import BadInput, WorkerError
+from amdinfer_worker.running.placement import Placement
+from shm.protocol.frames import MalformedFrame, Status
+from shm.tensors.contract import Mismatch, Plan
+from shm.tensors.spec import describe, mismatch
+
+
+def checked_outputs(outputs: Any, plan: Plan, placement: Placement) -> dict[str, Any]:
+    if type(outputs) is not dict and not isinstance(outputs, Mapping):
+        raise WorkerError(f"the worker returned {type(outputs).__name__}; it must return arrays by name")
+    declared, native = plan.outputs, placement.arrays.ndarray
+    checked = {}
+    for name, array in outputs.items():
+        if type(array) is not native:
+            array = placement.adopt(array)
+        tensor = declared.get(name)
+        if tensor is None or array.dtype != tensor.dtype or array.shape != tensor.shape:
+            if tensor and {array.shape, tensor.shape} == {(), (1,)}:
+                array = array.reshape(tensor.shape)
+            if tensor is None or not tensor.accepts(array.dtype, array.shape):
+                problem = mismatch(list(declared.values()), name, array.dtype, array.shape)
+                raise WorkerError(f"the worker's output {problem}")
+        checked[name] = array
+    if len(checked) < len(declared):
+        missing = [tensor for tensor in declared.values() if not (tensor.optional or tensor.name in checked)]
+        if missing:
+            raise WorkerError(f"the worker did not return {describe(missing)}")
+    return checked
+
+
+def explain(error: BaseException, log: Callable[[str], object]) -> tuple[str, str]:
+    """The status and message for the caller. An error that nobody meant is logged in full."""
+    if isinstance(error, BadInput | Mismatch | MalformedFrame):
+        return Status.REJECTED, str(error)
+    if isinstance(error, WorkerError):
+        return Status.FAILED, str(error)
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return Status.FAILED, f"the worker is out of memory; send less at once. {error!s:.300}"
+    log("".join(traceback.format_exception(error)))
+    return Status.FAILED, f"the worker raised {type(error).__name__}: {error!s:.1000} (see the server's log)"

@@ -1,0 +1,1 @@
+"""Turns descriptors and lanes into jobs, and their outcomes into replies."""

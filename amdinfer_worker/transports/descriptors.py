@@ -1,0 +1,86 @@
+"""Answers the Triton requests that carry a descriptor."""
+
+from __future__ import annotations
+
+import os
+import time
+
+import numpy as np
+
+from amdinfer_worker.running.engine import Engine
+from amdinfer_worker.running.jobs import Tally
+from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
+from amdinfer_worker.transports.lanes import LaneServer
+from shm.link.attach import Attachment, Link, Links, NotAttached
+from shm.protocol import descriptor, frames
+from shm.protocol.descriptor import Purpose
+from shm.protocol.frames import MalformedFrame, Status
+from shm.protocol.handshake import OwnerAddress, Unreachable
+from shm.tensors.contract import Mismatch
+
+ATTACH_SECONDS = 0.005
+"""How long one batch may wait for its callers to hand over regions."""
+
+
+class _LinkOnDemand:
+    """A frame whose tensors are all inline needs no link, and so works from any host."""
+
+    def __init__(self, links: Links, owner: OwnerAddress) -> None:
+        self.regions: dict[int, Attachment] = {}
+        self._links = links
+        self._owner = owner
+        self._link: Link | None = None
+
+    def attach(self, number: int) -> Attachment:
+        self._link = self._link or self._links.to(self._owner)
+        return self._link.attach(number)
+
+
+class Descriptors:
+    def __init__(self, engine: Engine) -> None:
+        self.by_reference, self.by_lane = Tally(), Tally()
+        self.fallbacks = 0
+        self.links = Links(engine.turns, engine.placement.attach_device)
+        self.lanes = LaneServer(engine, FrameReader(engine.contract, self.by_lane), self.links)
+        self._reader = FrameReader(engine.contract, self.by_reference)
+        self._engine = engine
+        self._instance = int.from_bytes(os.urandom(6), "little")
+
+    def receive(self, tensor: np.ndarray, deadline: float) -> FrameJob | bytes:
+        """A job to run, or the finished reply. Waits for regions until `deadline` at most."""
+        try:
+            purpose, owner, frame, lane = descriptor.decode(tensor)
+            if purpose == Purpose.DESCRIBE:
+                return frames.note_frame(
+                    **self._engine.contract.to_json(), device=self._engine.placement.device
+                )
+            if purpose == Purpose.OPEN_LANE:
+                self.lanes.open(owner, lane)
+                return frames.note_frame(instance=self._instance)
+            job = self._read(frame, _LinkOnDemand(self.links, owner), deadline)
+            if job.plan.rows and job.plan.rows != len(tensor):
+                raise MalformedFrame(
+                    f"the descriptor has {len(tensor)} rows, but its tensors have {job.plan.rows}"
+                )
+        except NotAttached:
+            return frames.failure_frame(
+                Status.NOT_ATTACHED, "this process did not hand over its memory in time"
+            )
+        except (Unreachable, Mismatch, MalformedFrame) as error:
+            self.fallbacks += isinstance(error, Unreachable)
+            return refusal(error, self.by_reference)
+        return job
+
+    def close(self) -> None:
+        self.lanes.close()
+        self.links.close()
+
+    def _read(self, frame: bytes, link: _LinkOnDemand, deadline: float) -> FrameJob:
+        with self.links.changed:
+            while True:
+                try:
+                    return self._reader.read(frame, link)
+                except NotAttached:
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise
+                    self.links.changed.wait(left)

@@ -1,0 +1,178 @@
+"""Requests that come as frames, by reference or on a lane, and their replies."""
+
+from __future__ import annotations
+
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from amdinfer_worker.errors import WorkerError
+from amdinfer_worker.running.jobs import Job, Tally
+from amdinfer_worker.running.placement import Placement
+from amdinfer_worker.worker import Arrays, Inputs
+from shm.limits import INLINE_BYTES
+from shm.link.attach import Link, NoDevice
+from shm.memory.pool import PAGE
+from shm.protocol import frames
+from shm.protocol.frames import OFFER, PLACE, SIZES, Layout, MalformedFrame, Status
+from shm.protocol.handshake import Unreachable
+from shm.tensors.contract import Contract
+
+_ndarray = np.ndarray
+_sizes, _place, _offer = SIZES.unpack_from, PLACE.unpack_from, OFFER.unpack_from
+
+
+class Offer:
+    """The block that a caller has set aside for outputs."""
+
+    __slots__ = ("end", "next", "number", "placed", "region", "start")
+
+    def __init__(self, region: Any, number: int, start: int, nbytes: int) -> None:
+        self.region = region
+        self.number = number
+        self.start = self.next = start
+        self.end = start + nbytes
+        self.placed: dict[str, tuple[Any, int]] = {}
+
+    def place(self, name: str, dtype: np.dtype, shape: tuple[int, ...], nbytes: int) -> Any:
+        """An array in the block, or None if this output is better sent in the reply or does not fit."""
+        if nbytes <= (0 if self.region.on_device else INLINE_BYTES) or self.next + nbytes > self.end:
+            return None
+        array = self.region.view(shape, dtype, self.next, True)
+        self.placed[name] = array, self.next
+        self.next += nbytes + -nbytes % PAGE
+        return array
+
+
+class FrameJob(Job):
+    """It ends with `reply`, a frame."""
+
+    reply = b""
+    offer: Offer | None = None
+    origin: Any
+    replies: dict[tuple[Any, ...], Layout]
+
+    def room(self, placement: Placement) -> dict[str, Any]:
+        offer, room = self.offer, {}
+        if offer is None or offer.region.device != placement.device:
+            return placement.empty_outputs(self.plan)
+        for name, dtype, shape, nbytes in self.plan.known:
+            array = offer.place(name, dtype, shape, nbytes)
+            room[name] = placement.arrays.empty(shape, dtype) if array is None else array
+        return room
+
+    def finish(self, outputs: Arrays, room: Arrays, placement: Placement) -> None:
+        places = self._store(self.offer, outputs, placement) if self.offer else None
+        key: tuple[Any, ...] = ()
+        fields: tuple[Any, ...] = ()
+        for name, array in outputs.items():
+            if places and name in places:
+                key += name, array.dtype, array.shape, True
+                fields += places[name]
+            else:
+                key += name, array.dtype, array.shape, False
+                fields += (array.tobytes(),)
+        layout = self.replies.get(key) or self._new_reply_layout(key)
+        self.reply = layout.pack(layout.head, *fields)
+
+    def fail(self, status: str, message: str) -> None:
+        self.reply = frames.failure_frame(status, message)
+
+    def _store(self, offer: Offer, outputs: Arrays, placement: Placement) -> dict[str, tuple[int, int]]:
+        """Put into the offered block the outputs that belong there, and return their regions and offsets."""
+        placed, places, copies = offer.placed, {}, []
+        for name, array in outputs.items():
+            if name in placed or offer.place(name, array.dtype, array.shape, array.nbytes) is not None:
+                target, offset = placed[name]
+                places[name] = offer.number, offset
+                if target is not array:
+                    copies.append((target, array))
+        if copies and len(outputs) > 1:
+            _refuse_overwrites(outputs, placed, placement)
+        for target, array in copies:
+            placement.store(target, array)
+        return places
+
+    def _new_reply_layout(self, key: tuple[Any, ...]) -> Layout:
+        try:
+            layout = Layout(zip(key[::4], key[1::4], key[2::4], key[3::4], strict=True))
+        except MalformedFrame as error:
+            raise WorkerError(f"the outputs cannot be sent: {error}. Name their axes in the worker") from None
+        frames.remember(self.replies, key, layout, layout)
+        return layout
+
+
+def _refuse_overwrites(outputs: Arrays, placed: dict[str, tuple[Any, int]], placement: Placement) -> None:
+    native, overlaps = placement.arrays.ndarray, placement.arrays.may_share_memory
+    for name, (target, _) in placed.items():
+        if outputs[name] is not target and type(target) is native:
+            for other, array in outputs.items():
+                if other != name and type(array) is native and overlaps(target, array):
+                    raise WorkerError(
+                        f"the worker returned out['{name}'] as '{other}'; return each by its name"
+                    )
+
+
+class FrameReader:
+    """Turns frames into jobs. Each layout is parsed and checked once."""
+
+    def __init__(self, contract: Contract, tally: Tally) -> None:
+        self.tally = tally
+        self._contract = contract
+        self._known: dict[bytes, Any] = {}
+        self._replies: dict[tuple[Any, ...], Layout] = {}
+
+    def read(self, frame: bytes, link: Link | Any) -> FrameJob:
+        """Raises NotAttached to be tried again later; Unreachable, Mismatch or MalformedFrame for good."""
+        head = frame[: _sizes(frame)[1]]
+        entries, offer_start, plan, parameters = self._known.get(head) or self._learn(head)
+        inputs = Inputs()
+        if parameters:
+            inputs.parameters = parameters
+        job = FrameJob(plan, inputs, self.tally)
+        job.replies = self._replies
+        try:
+            for name, dtype, shape, in_region, start in entries:
+                if in_region:
+                    number, offset = _place(frame, start)
+                    if offset % dtype.itemsize:
+                        raise ValueError("it is not aligned")
+                    region = link.regions.get(number) or link.attach(number)
+                    inputs[name] = region.view(shape, dtype, offset, False)
+                else:
+                    inputs[name] = _ndarray(shape, dtype, frame, start)
+            number, offset, nbytes, fence = _offer(frame, offer_start)
+            if number:
+                region = link.regions.get(number) or link.attach(number)
+                if offset + nbytes > region.nbytes or offset % 16:
+                    raise ValueError("the block for outputs does not fit")
+                job.offer = Offer(region, number, offset, nbytes)
+            if fence:
+                job.fence = link.regions.get(fence) or link.attach(fence)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise MalformedFrame(f"a tensor does not lie within its region: {error}") from None
+        return job
+
+    def _learn(self, head: bytes) -> Any:
+        layout = frames.parse_head(head)
+        parameters = layout.note.get("parameters", {})
+        if not (layout.offer_start and isinstance(parameters, dict)):
+            raise MalformedFrame("the frame is not a request")
+        plan = self._contract.plan(entry[:3] for entry in layout.entries)
+        entries = [
+            entry._replace(shape=plan.reshapes.get(entry.name, entry.shape)) for entry in layout.entries
+        ]
+        known = list(map(tuple, entries)), layout.offer_start, plan, MappingProxyType(parameters)
+        frames.remember(self._known, head, known, layout)
+        return known
+
+
+def refusal(error: Exception, tally: Tally) -> bytes:
+    """The reply to a frame that could not become a job."""
+    if isinstance(error, Unreachable):
+        status = Status.NO_DEVICE if isinstance(error, NoDevice) else Status.UNREACHABLE
+        return frames.failure_frame(status, str(error))
+    tally.requests += 1
+    tally.failures += 1
+    return frames.failure_frame(Status.REJECTED, str(error))

@@ -1,0 +1,250 @@
+"""The thread that serves a worker instance's lanes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import traceback
+from collections import deque
+
+from amdinfer_worker.running.engine import Engine
+from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
+from shm import limits
+from shm.link.attach import Link, Links, NotAttached
+from shm.link.spin import Spinner
+from shm.protocol import frames, handshake
+from shm.protocol.frames import SIZES, MalformedFrame, Status
+from shm.protocol.handshake import OwnerAddress, Unreachable
+from shm.tensors.contract import Mismatch
+
+_READ_BYTES = 1 << 16
+_UPLOADS_AHEAD = 8
+_EVENTS = 64
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_sizes = SIZES.unpack_from
+
+
+class _Lane:
+    __slots__ = ("connection", "link", "pending", "start", "unread", "unsent")
+
+    def __init__(self, connection: socket.socket, link: Link) -> None:
+        self.connection = connection
+        self.link = link
+        self.unread = b""
+        self.start = 0
+        """Where in `unread` the next frame begins."""
+        self.pending: deque[FrameJob | bytes] = deque()
+        """The jobs of this round and the replies to refused frames, in the order that they came."""
+        self.unsent = bytearray()
+
+
+class LaneServer:
+    """Works in rounds: at most a batch of frames from each lane, so that no lane can crowd out another.
+
+    A lane is read only while its replies are being taken, which bounds what it can queue.
+    """
+
+    def __init__(self, engine: Engine, reader: FrameReader, links: Links) -> None:
+        self._engine = engine
+        self._reader = reader
+        self._links = links
+        self._depth = max(engine.contract.max_batch_size, _UPLOADS_AHEAD if engine.placement.on_device else 1)
+        self._lanes: dict[int, _Lane] = {}
+        self._due: dict[_Lane, None] = {}
+        self._parked: list[_Lane] = []
+        self._closing = False
+        self._spinner = Spinner()
+        self._epoll = select.epoll()
+        self._woken, self._wake = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._epoll.register(self._woken, select.EPOLLIN)
+        links.on_change = self._wake_up
+        self._thread = threading.Thread(target=self._serve, name="lanes", daemon=True)
+        self._thread.start()
+
+    def __len__(self) -> int:
+        return len(self._lanes)
+
+    def open(self, owner: OwnerAddress, number: int) -> None:
+        """Call a client back. Never waits; raises Unreachable."""
+        if len(self._lanes) >= limits.MAX_LANES:
+            raise Unreachable(f"the worker has its limit of {limits.MAX_LANES} lanes open")
+        link = self._links.to(owner)
+        connection = handshake.connect(owner, number)
+        self._lanes[connection.fileno()] = _Lane(connection, link)
+        self._epoll.register(connection, select.EPOLLIN)
+
+    def close(self) -> None:
+        """Finish the round, then tell each client that what is still unanswered has not run."""
+        self._closing = True
+        self._wake_up()
+        self._thread.join()
+        for lane in list(self._lanes.values()):
+            self._send(lane, frames.failure_frame(Status.CLOSED, "the model was unloaded or replaced"))
+            self._drop(lane)
+
+    def _wake_up(self) -> None:
+        with contextlib.suppress(OSError):  # If it is full, the thread is awake.
+            self._wake.send(b"!")
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing:
+                self._serve_round()
+        except BaseException:
+            # With this thread gone its clients would wait for ever. Dying tells them and the supervisor.
+            traceback.print_exc()
+            os._exit(1)
+
+    def _serve_round(self) -> None:
+        due, poll, spinner = self._due, self._epoll.poll, self._spinner
+        if due:
+            ready = poll(0, _EVENTS)
+        elif spinner.resting:
+            spinner.resting -= 1
+            ready = poll(None, _EVENTS)
+        else:
+            ready = spinner.wait(poll) or poll(None, _EVENTS)
+        for fd, events in ready:
+            lane = self._lanes.get(fd)
+            if lane is None:
+                self._resume_parked()
+            elif events == select.EPOLLOUT:
+                self._send_rest(lane)
+            elif events != select.EPOLLIN:
+                self._drop(lane)
+            else:
+                self._receive(lane, alone=len(ready) == 1 and not due)
+        if not due:
+            return
+        self._due = {}
+        jobs: list[FrameJob] = []
+        for lane in due:
+            self._take_frames(lane, jobs)
+        if len(jobs) == 1:
+            self._engine.run(jobs)
+            self._answer(jobs[0].origin)
+            return
+        groups = self._engine.groups(jobs)
+        for group, upcoming in zip(groups, [*groups[1:], []], strict=False):
+            self._engine.run(group, upcoming)
+            for lane in {job.origin: None for job in group}:
+                self._answer(lane)
+
+    def _receive(self, lane: _Lane, alone: bool) -> None:
+        if lane in self._due and len(lane.unread) - lane.start >= _READ_BYTES:
+            return
+        try:
+            data = lane.connection.recv(_READ_BYTES)
+        except OSError:
+            data = b""
+        if not data:
+            self._drop(lane)
+            return
+        if (
+            alone
+            and lane.start == len(lane.unread)
+            and len(data) > SIZES.size
+            and _sizes(data)[0] == len(data)
+        ):
+            # One caller waits for one frame, which needs no round. If it cannot be read, a round says why.
+            try:
+                job = self._reader.read(data, lane.link)
+            except (NotAttached, Mismatch, MalformedFrame):
+                pass
+            except Unreachable as error:  # It is reported only once.
+                self._send(lane, refusal(error, self._reader.tally))
+                return
+            else:
+                self._engine.run((job,))
+                self._send(lane, job.reply)
+                return
+        lane.unread = lane.unread[lane.start :] + data
+        lane.start = 0
+        self._due[lane] = None
+
+    def _take_frames(self, lane: _Lane, jobs: list[FrameJob]) -> None:
+        unread, start, pending = lane.unread, lane.start, lane.pending
+        while len(unread) - start >= SIZES.size:
+            size = _sizes(unread, start)[0]
+            if not SIZES.size <= size <= limits.MAX_REQUEST_BYTES:
+                # There is no telling where the next frame starts. The next poll reports the hang-up.
+                lane.connection.shutdown(socket.SHUT_RDWR)
+                start = len(unread)
+                break
+            if start + size > len(unread):
+                break
+            if len(pending) >= self._depth:
+                self._due[lane] = None
+                break
+            try:
+                job = self._reader.read(unread[start : start + size], lane.link)
+            except NotAttached:
+                self._parked.append(lane)
+                self._watch(lane)
+                break
+            except (Unreachable, Mismatch, MalformedFrame) as error:
+                pending.append(refusal(error, self._reader.tally))
+            else:
+                job.origin = lane
+                pending.append(job)
+                jobs.append(job)
+            start += size
+        lane.start = start
+        if pending and type(pending[0]) is bytes:
+            self._answer(lane)
+
+    def _answer(self, lane: _Lane) -> None:
+        pending, replies = lane.pending, []
+        while pending:
+            first = pending[0]
+            reply = first if isinstance(first, bytes) else first.reply
+            if not reply:
+                break
+            replies.append(reply)
+            pending.popleft()
+        if replies:
+            self._send(lane, b"".join(replies))
+
+    def _send(self, lane: _Lane, data: bytes) -> None:
+        try:
+            sent = 0 if lane.unsent else lane.connection.send(data, _NO_SIGNAL)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            return  # The next poll reports the hang-up, when no job is using the client's memory.
+        if sent < len(data):
+            lane.unsent += memoryview(data)[sent:]
+            self._watch(lane)
+
+    def _send_rest(self, lane: _Lane) -> None:
+        with contextlib.suppress(OSError):
+            del lane.unsent[: lane.connection.send(lane.unsent, _NO_SIGNAL)]
+        if not lane.unsent:
+            self._watch(lane)
+
+    def _resume_parked(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._woken.recv(4096)
+        parked, self._parked = self._parked, []
+        for lane in parked:
+            self._watch(lane)
+
+    def _watch(self, lane: _Lane) -> None:
+        """Wait for what the lane needs next: room for its replies, a region, or more frames."""
+        if lane.unsent or lane in self._parked:
+            self._due.pop(lane, None)
+            self._epoll.modify(lane.connection, select.EPOLLOUT if lane.unsent else select.EPOLLRDHUP)
+        else:
+            self._due[lane] = None
+            self._epoll.modify(lane.connection, select.EPOLLIN)
+
+    def _drop(self, lane: _Lane) -> None:
+        if self._lanes.pop(lane.connection.fileno(), None):
+            self._epoll.unregister(lane.connection)
+            lane.connection.close()
+        self._due.pop(lane, None)
+        if lane in self._parked:
+            self._parked.remove(lane)

@@ -1,1 +1,0 @@
-"""Code that the bundled workers share. It is copied beside each installed `model.py`."""

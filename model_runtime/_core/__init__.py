@@ -1,0 +1,1 @@
+"""Model files, tensors and the caller's memory."""

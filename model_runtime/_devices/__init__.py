@@ -1,0 +1,1 @@
+"""Finds and leases devices, and runs one model on one of them."""

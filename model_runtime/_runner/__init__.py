@@ -1,0 +1,1 @@
+"""`ModelRunner`, with its replicas, queues and batches."""

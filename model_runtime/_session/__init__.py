@@ -1,0 +1,1 @@
+"""`Session`, and what its anchors connect to."""

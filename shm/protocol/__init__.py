@@ -1,0 +1,1 @@
+"""The bytes that a caller and a worker exchange."""

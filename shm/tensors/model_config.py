@@ -1,0 +1,43 @@
+"""Reads the tensors and instances of a Triton model config, given as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shm.protocol.reserved import HIDDEN_TENSORS
+from shm.tensors import dtypes
+from shm.tensors.spec import Tensor
+
+
+def config_tensors(config: Mapping[str, Any], key: str, reshaped: bool) -> tuple[Tensor, ...]:
+    """The "input" or "output" tensors with their batch axis: as the model sees them, or as the wire does."""
+    batch = [-1] if config.get("max_batch_size") else []
+    tensors = []
+    for entry in config.get(key, ()):
+        if entry["name"] in HIDDEN_TENSORS:
+            continue
+        dims = entry["reshape"].get("shape", []) if reshaped and "reshape" in entry else entry.get("dims", [])
+        shape = [*batch, *map(int, dims)]
+        tensors.append(Tensor(entry["name"], _dtype(entry), shape, optional=entry.get("optional", False)))
+    return tuple(tensors)
+
+
+def instance_count(config: Mapping[str, Any]) -> int:
+    groups = config.get("instance_group", ())
+    return sum(group.get("count", 1) * max(len(group.get("gpus", ())), 1) for group in groups) or 1
+
+
+def config_type(dtype: np.dtype) -> str:
+    return "TYPE_STRING" if dtype.hasobject else f"TYPE_{dtypes.TRITON_NAMES[dtypes.supported(dtype)]}"
+
+
+def _dtype(entry: Mapping[str, Any]) -> np.dtype:
+    name = entry.get("data_type", "TYPE_INVALID").removeprefix("TYPE_")
+    if name == "STRING":
+        return np.dtype(object)
+    if name not in dtypes.BY_TRITON_NAME:
+        raise TypeError(f"tensor '{entry['name']}' has the type {name}, which NumPy lacks; use FP32 or FP16")
+    return dtypes.BY_TRITON_NAME[name]
