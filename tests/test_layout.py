@@ -1,6 +1,7 @@
 """Imports point down the table in docs/architecture.md."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -51,3 +52,10 @@ def test_heavy_libraries_load_only_when_used():
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=CHECKOUT, text=True).split()
     assert not {"cupy", "torch", "tensorflow", "cv2", "pyxrt", "grpc", "onnxruntime"}.intersection(loaded)
+
+
+def test_the_server_reaches_the_clients_private_parts_only_through_admin():
+    private = re.compile(r"amdinfer_client(\._| import _)|client\._[a-z]")
+    files = list((CHECKOUT / "amdinfer_server").rglob("*.py"))
+    assert files
+    assert [path for path in files if private.search(path.read_text())] == []

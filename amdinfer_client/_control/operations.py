@@ -90,6 +90,15 @@ class Control:
             return None
         return next((row["reason"] for row in rows if row.get("reason", "unloaded") != "unloaded"), None)
 
+    def runs_worker(self, name: str, timeout: float | None = None) -> bool | None:
+        """Whether the model is run by one of our workers. None if there is no supervisor to say."""
+        deadline = Deadline(timeout)
+        send = self._supervisor(deadline)
+        try:
+            return ask(send, "runs_worker", {"name": name}, deadline) if send else None
+        except errors.RequestRejectedError:  # A supervisor of 0.1.0.
+            return None
+
     def allow_file(self, path: str | os.PathLike[str]) -> None:
         """If this process owns the server and `path` is a file, let requests name it."""
         if os.path.isfile(path) and (server := server_at(self._protocol.address)):

@@ -37,6 +37,8 @@ class Call:
     headers: Mapping[str, str] | None = None
     shared_outputs: Mapping[str, SharedTensor | None] = field(default_factory=dict)
     """If not empty, the outputs to ask for and where to put each; None stands for the wire."""
+    opaque_output: str = ""
+    """If set, the one output to ask for. It comes back as flat uint8, whatever type and shape it claims."""
 
 
 class Protocol(ABC):
@@ -97,8 +99,10 @@ class Protocol(ABC):
         """The outputs by name, as writable arrays unless they went to shared memory."""
 
     @abstractmethod
-    def stream(self, call: Call, timeout: float | None) -> Generator[dict[str, np.ndarray], None, None]:
-        """The answers of a streaming model. `timeout` is for each one; closing the generator cancels.
+    def stream(
+        self, call: Call, timeout: float | None, later_timeout: float | None
+    ) -> Generator[dict[str, np.ndarray], None, None]:
+        """A streaming model's answers: the first within `timeout`. Closing the generator cancels.
 
         Where `streams_keep_shapes` is false, tensors are flat and typed as JSON types them.
         """

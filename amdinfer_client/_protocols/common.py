@@ -16,6 +16,8 @@ import numpy as np
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols.base import API_KEY_HEADER, API_KEY_VARIABLE, SharedTensor
 from shm import limits
+from shm.protocol.frames import Status
+from shm.protocol.verdicts import split_status
 from shm.tensors import dtypes
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -155,6 +157,9 @@ def timed_out(address: str, timeout: float | None) -> errors.TimeoutError:
 
 def status_error(status: str, message: str) -> errors.BadStatus:
     """Our error for one of Triton's. `status` is the gRPC name of its code."""
+    verdict, message = split_status(message)
+    if verdict in (Status.REJECTED, Status.FAILED):
+        return (errors.RequestRejectedError if verdict == Status.REJECTED else errors.BadStatus)(message)
     if message.startswith("Request for unknown model") or status == "NOT_FOUND":
         return errors.ModelNotFoundError(message)
     if "is not healthy" in message:

@@ -135,7 +135,9 @@ class GrpcProtocol(Protocol):
             raise self._translate(error, timeout) from None
         return grpc_messages.decode_response(response, call)
 
-    def stream(self, call: Call, timeout: float | None) -> Generator[dict[str, np.ndarray], None, None]:
+    def stream(
+        self, call: Call, timeout: float | None, later_timeout: float | None
+    ) -> Generator[dict[str, np.ndarray], None, None]:
         request = grpc_messages.encode_request(call)
         responses = self._open().stream(iter([request]), None, self._metadata_for(call))
         # gRPC has a deadline only for a whole stream, so a thread reads and this one waits with a timeout.
@@ -145,6 +147,7 @@ class GrpcProtocol(Protocol):
         try:
             while (answer := answers.get(timeout=timeout)) is not None:
                 room.release()
+                timeout = later_timeout
                 if isinstance(answer, grpc.RpcError):
                     raise self._translate(answer, timeout)
                 if answer.error_message:

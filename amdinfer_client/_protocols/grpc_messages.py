@@ -37,7 +37,8 @@ def encode_request(call: Call) -> bytes:
             size += len(raw)
             contents += _RAW_INPUT_TAG + _varint(len(raw)), raw
     common.check_wire_size(size)
-    head = _encode_tensors(call.model, call.version, tuple(tensors), tuple(call.shared_outputs.items()))
+    outputs = ((call.opaque_output, None),) if call.opaque_output else tuple(call.shared_outputs.items())
+    head = _encode_tensors(call.model, call.version, tuple(tensors), outputs)
     if call.parameters or call.request_id:
         varying = service_pb2.ModelInferRequest(id=call.request_id)
         _set_parameters(varying.parameters, call.parameters or {})
@@ -93,7 +94,7 @@ def _read(described: list[Any], contents: list[Any], call: Call) -> dict[str, An
         else:
             raw = np.frombuffer(contents[index] if index < len(contents) else b"", np.uint8)
             try:
-                outputs[name] = common.from_raw(datatype, shape, raw.copy())
+                outputs[name] = raw if call.opaque_output else common.from_raw(datatype, shape, raw.copy())
             except common.GARBLED as error:
                 raise common.garbled(error) from None
     return outputs

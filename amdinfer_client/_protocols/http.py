@@ -109,14 +109,16 @@ class HttpProtocol(Protocol):
             failure = self._failure(response)
         raise failure
 
-    def stream(self, call: Call, timeout: float | None) -> Generator[dict[str, np.ndarray], None, None]:
+    def stream(
+        self, call: Call, timeout: float | None, later_timeout: float | None
+    ) -> Generator[dict[str, np.ndarray], None, None]:
         request: dict[str, Any] = {name: _as_json(np.asarray(array)) for name, array in call.inputs.items()}
         if call.parameters:
             request["parameters"] = dict(call.parameters)
         path = f"{_model_path(call.model, call.version)}/generate_stream"
         body = [_encode(request).encode()]
         failure = None
-        with self._connections.exchange("POST", path, self._lines_for(call), body, timeout) as response:
+        with self._connections.exchange("POST", path, self._lines_for(call), body, later_timeout) as response:
             if response.status != 200:
                 failure = self._failure(response)
             while failure is None and (line := response.readline()):
@@ -187,7 +189,9 @@ def _infer_body(call: Call) -> list[bytes | memoryview]:
         request["parameters"].update(call.parameters)
     if call.request_id:
         request["id"] = call.request_id
-    if call.shared_outputs:
+    if call.opaque_output:
+        request["outputs"] = [{"name": call.opaque_output, "parameters": {"binary_data": True}}]
+    elif call.shared_outputs:
         request["outputs"] = [
             {"name": name, "parameters": common.shared_parameters(place) if place else {"binary_data": True}}
             for name, place in call.shared_outputs.items()
@@ -220,7 +224,7 @@ def _read_tensors(response: http.client.HTTPResponse, call: Call) -> dict[str, n
         raw = np.empty(size, np.uint8)
         if raw.size and response.readinto(raw.data) < raw.size:
             raise http.client.IncompleteRead(b"")
-        outputs[name] = common.from_raw(datatype, shape, raw)
+        outputs[name] = raw if call.opaque_output else common.from_raw(datatype, shape, raw)
     response.read()
     return outputs
 

@@ -58,12 +58,12 @@ def stream(
 ) -> Generator[dict[str, np.ndarray], None, None]:
     inputs = {name: on_host(array) for name, array in in_wire_shapes(signature, arrays).items()}
     if protocol.streams_keep_shapes:
-        yield from protocol.stream(options.call(signature, inputs), options.timeout)
+        yield from protocol.stream(options.call(signature, inputs), options.timeout, options.timeout)
         return
     for tensor in (*(tensor for tensor in signature.inputs if tensor.name in inputs), *signature.outputs):
         if tensor.dims.count(-1) > 1 or tensor.dtype == np.float16:
             raise errors.TransportError(f"Triton cannot stream {tensor} over HTTP; use GrpcClient")
-    answers = protocol.stream(options.call(signature, inputs), options.timeout)
+    answers = protocol.stream(options.call(signature, inputs), options.timeout, options.timeout)
     try:
         for answer in answers:
             found = [tensor for tensor in signature.outputs if tensor.name in answer]

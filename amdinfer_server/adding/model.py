@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from amdinfer_client._control.operations import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.adding import hub, torchscript
 from amdinfer_server.adding.config import config_text
 from amdinfer_server.adding.draft import check_vacant, draft_folder

@@ -38,7 +38,7 @@ def run_command(program: str, command: Callable[[], int | None]) -> int:
 
 def _status(error: Exception) -> int | None:
     """None for a bug, whose traceback is worth seeing."""
-    from amdinfer_client import _errors as client
+    import amdinfer_client as client
 
     bad_file = client.FileNotFoundError | client.FileReadError
     if isinstance(error, InvalidRequest | client.InvalidArgumentError | bad_file):

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from amdinfer_client import Client, ModelNotFoundError, RequestRejectedError, Result
-from amdinfer_client._routing.result import WIRE, result_of
-from amdinfer_client._routing.route import SHARE_FROM_BYTES
+from amdinfer_client.admin import SHARE_FROM_BYTES, WIRE
 from amdinfer_server.cli import results
 from amdinfer_server.cli.arguments import request_parameters
 from amdinfer_server.cli.exits import BAD_USAGE
 from amdinfer_server.cli.output import say, say_json, tensor_text
 from amdinfer_server.cli.saving import array_file
-from amdinfer_server.cli.served import declared_signature
+from amdinfer_server.cli.served import signature_of
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.labels import class_count, read_labels
@@ -38,7 +37,7 @@ class _BadLabels(InvalidRequest):
 class Inference:
     def __init__(self, client: Client, args: argparse.Namespace) -> None:
         self._client, self._args = client, args
-        self._signature = signature = declared_signature(client, args.model, args.model_version)
+        self._signature = signature = signature_of(client, args.model, args.model_version)
         self._requests = Requests(signature, args.inputs, pixels=args.pixels, fit=args.fit, bgr=args.bgr)
         self._text_outputs = {tensor.name for tensor in signature.outputs if tensor.is_text}
         self._labels = hints.hint(signature.config, hints.CLASS_NAMES).splitlines()
@@ -88,7 +87,7 @@ class Inference:
         start = time.perf_counter()
         if self._signature.streaming:
             for answer in self._client.stream(args.model, arrays, **options):
-                yield result_of(answer, WIRE), time.perf_counter() - start
+                yield Result(answer), time.perf_counter() - start
         else:
             result = self._client.infer(args.model, arrays, args.transport, **options)
             yield result, time.perf_counter() - start

@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
-from amdinfer_client import BadStatus, Client, ModelNotFoundError
-from amdinfer_client._routing.reference import Reference
-from amdinfer_client._routing.signature import Signature
+from amdinfer_client import Client, ModelNotFoundError
+from amdinfer_client.admin import Admin, Signature
 from amdinfer_server.cli.output import tensor_json
 from amdinfer_server.errors import NotFound, ServerError
-from shm.tensors.spec import Tensor
 
 
 def signature_of(client: Client, model: str, version: str = "") -> Signature:
     """If the model is not there, the error says why, or which ones are."""
+    admin = Admin(client)
     try:
-        return client._router.signature(model, version, timeout=client._timeout)
+        return admin.signature(model, version)
     except ModelNotFoundError:
-        if cause := client._control.load_error(model, client._timeout):
+        if cause := admin.control.load_error(model, admin.timeout):
             raise ServerError(f"'{model}' is not loaded: {cause}") from None
         loaded = client.modelList()
         if model in loaded and version:
             raise NotFound(f"'{model}' has no version {version}") from None
         raise not_loaded(model, loaded) from None
-
-
-def declared_signature(client: Client, model: str, version: str = "") -> Signature:
-    """Our workers' configs call every input optional, so this asks the worker which ones really are."""
-    signature = signature_of(client, model, version)
-    if not signature.ours:
-        return signature
-    declared = Reference(client._protocol, signature, client._timeout).packer.contract.inputs
-    optional = {tensor.name for tensor in declared if tensor.optional}
-    inputs = (Tensor(t.name, t.dtype, t.shape, optional=t.name in optional) for t in signature.inputs)
-    return replace(signature, inputs=tuple(inputs))
 
 
 def not_loaded(model: str, loaded: list[str]) -> NotFound:
@@ -45,15 +32,10 @@ def not_loaded(model: str, loaded: list[str]) -> NotFound:
 
 
 def describe(client: Client, model: str) -> dict[str, Any]:
-    signature, ready = signature_of(client, model), client.modelReady(model)
-    if ready:
-        try:
-            signature = declared_signature(client, model)
-        except BadStatus:  # Its worker has died, or is too busy to answer.
-            ready = False
+    signature = signature_of(client, model)
     return {
         "name": model,
-        "ready": ready,
+        "ready": client.modelReady(model),
         "backend": signature.backend or signature.platform,
         "instances": signature.instances,
         "max_batch_size": signature.max_batch_size,

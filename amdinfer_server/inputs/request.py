@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 import shm
-from amdinfer_client._compat.translation.shapes import fit_shape
-from amdinfer_client._routing.signature import Signature
+from amdinfer_client.admin import Signature, fit_shape
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.casting import as_type

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from amdinfer_client._control.operations import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import InvalidRequest, ServerError
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.view import View

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from amdinfer_client._control.operations import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.repository.folders import find_model, is_remote, list_models, near_misses
 from amdinfer_server.repository.monitor import Monitor

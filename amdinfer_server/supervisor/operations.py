@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from amdinfer_client._control.operations import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.repository.names import is_valid_name
 from amdinfer_server.repository.recipes import worker_recipe
@@ -17,6 +17,7 @@ from amdinfer_server.supervisor.capabilities import Capabilities
 from amdinfer_server.supervisor.models import Models
 from amdinfer_server.supervisor.options import LOOPBACK, Listener
 from amdinfer_server.supervisor.supervisor import Supervisor
+from amdinfer_worker.running.pulse import read_pulses
 
 Operations = Mapping[str, Callable[..., Any]]
 """Each takes keyword arguments from JSON, whose types are checked against its annotations."""
@@ -31,7 +32,7 @@ class ClientOperations:
 
     def table(self) -> Operations:
         loads = (self.worker_load, self.model_load, self.unload)
-        questions = (self.load_error, self.has_hardware, self.extensions, self.restarts)
+        questions = (self.load_error, self.runs_worker, self.has_hardware, self.extensions, self.restarts)
         return {operation.__name__: operation for operation in (*loads, *questions)}
 
     def worker_load(self, name: str, parameters: dict) -> str:
@@ -52,6 +53,9 @@ class ClientOperations:
 
     def load_error(self, name: str) -> str | None:
         return self._endpoints.error_of(name)
+
+    def runs_worker(self, name: str) -> bool:
+        return any(pulse.model == name for pulse in read_pulses(self._supervisor.workspace.pulses))
 
     def has_hardware(self, name: str, count: int) -> bool:
         return self._capabilities.has_hardware(name, count)

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from amdinfer_client._control.operations import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.options import Options

@@ -9,9 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from amdinfer_client import _errors as client_errors
-from amdinfer_client._control.operations import CONTROL_MODEL
-from amdinfer_client._protocols.base import Protocol
+import amdinfer_client as client_errors
+from amdinfer_client.admin import CONTROL_MODEL, connect
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.network import admin_protocol
@@ -54,7 +53,7 @@ class Session:
         self.culprits: dict[str, str] = {}
         """The loads for whose sake this run was ended, and what went wrong with each."""
         protocol = admin_protocol(options)
-        self._api = _connect(protocol, self.services[protocol].address, launcher.locks.headers(protocol))
+        self._api = connect(protocol, self.services[protocol].address, launcher.locks.headers(protocol))
 
     def wait_until_open(self, is_cancelled: Callable[[], bool]) -> None:
         """Triton opens its ports once it has tried every model."""
@@ -210,13 +209,3 @@ class Session:
 def died_while_loading(name: str) -> str:
     model = f"'{name}'" if name else "a model"
     return f"the process of {model} died while it loaded; the server's log may say why"
-
-
-def _connect(protocol: str, address: str, headers: dict[str, str]) -> Protocol:
-    if protocol == "grpc":
-        from amdinfer_client._protocols.grpc import GrpcProtocol
-
-        return GrpcProtocol(address, headers=headers, api_key="")
-    from amdinfer_client._protocols.http import HttpProtocol
-
-    return HttpProtocol(address, headers=headers, api_key="", parallelism=256)

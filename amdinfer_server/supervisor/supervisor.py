@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from amdinfer_client._control.operations import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import is_remote
 from amdinfer_server.repository.recipes import Recipe
@@ -37,7 +37,7 @@ class Supervisor:
         self.triton_restarts = 0
         self.stop_requests = 0
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._workspace = workspace
+        self.workspace = workspace
         self._launcher = launcher
         self._session: Session | None = None
         self._has_started = False
@@ -191,7 +191,7 @@ class Supervisor:
         everything = endpoints and remote and "*" in self.options.startup_models
         models = ["*"] if everything else [endpoint.name for endpoint in endpoints]
         repositories = [str(self.view.path), *remote]
-        session = Session(self.options, self._workspace, self._launcher, repositories, models, exit_on_error)
+        session = Session(self.options, self.workspace, self._launcher, repositories, models, exit_on_error)
         try:
             session.wait_until_open(lambda: self.stop_requests > 0)
             states = session.states() if endpoints else {}

@@ -15,11 +15,11 @@ import triton_python_backend_utils as pb_utils
 
 from amdinfer_worker.worker import Arrays, Inputs
 from shm.protocol.frames import Status
+from shm.protocol.verdicts import with_status
 
-OVERLOADED = "overloaded"
 _ERROR_CODES = {
     Status.REJECTED: pb_utils.TritonError.INVALID_ARG,
-    OVERLOADED: pb_utils.TritonError.UNAVAILABLE,
+    Status.OVERLOADED: pb_utils.TritonError.UNAVAILABLE,
 }
 _rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
     ("PyCapsule_SetName", ctypes.pythonapi)
@@ -95,7 +95,7 @@ def response(outputs: Arrays) -> Any:
 def error_response(status: str, message: str) -> Any:
     code = _ERROR_CODES.get(status, pb_utils.TritonError.INTERNAL)
     printable = message.replace("\0", " ").encode(errors="backslashreplace").decode()
-    return pb_utils.InferenceResponse([], pb_utils.TritonError(printable, code))
+    return pb_utils.InferenceResponse([], pb_utils.TritonError(with_status(status, printable), code))
 
 
 def log_error(message: str) -> None:

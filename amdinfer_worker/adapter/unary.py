@@ -18,6 +18,7 @@ from amdinfer_worker.running.turns import Turns
 from amdinfer_worker.transports.descriptors import ATTACH_SECONDS, Descriptors
 from amdinfer_worker.transports.framed import FrameJob
 from amdinfer_worker.worker import Worker
+from shm.protocol.frames import Status
 from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT, TRITON_SHM_PARAMETER
 from shm.tensors.contract import Contract
 
@@ -56,7 +57,7 @@ class UnaryInstance:
     def _receive(self, request: Any, deadline: float) -> Job | bytes | tuple[str, str]:
         """A job to run, a finished reply frame, or a failure."""
         if (limit := self._pulse.take_excess()) is not None:
-            return tensors.OVERLOADED, f"Exceeds maximum queue size of {limit:,} (--queue-limit)"
+            return Status.OVERLOADED, f"Exceeds maximum queue size of {limit:,} (--queue-limit)"
         try:
             given = request.inputs()
             if len(given) == 1 and given[0].name() == DESCRIPTOR_INPUT:

@@ -34,10 +34,11 @@ class MalformedFrame(ValueError):
 
 
 class Status:
-    """The `status` in the note of a reply that has no outputs. After the last four, nothing has run."""
+    """The `status` in the note of a reply that has no outputs. After the last five, nothing has run."""
 
     REJECTED = "rejected"
     FAILED = "failed"
+    OVERLOADED = "overloaded"
     UNREACHABLE = "unreachable"
     NO_DEVICE = "no-device"
     NOT_ATTACHED = "not-attached"

@@ -146,7 +146,8 @@ def test_a_gpu_that_cannot_be_used_names_the_cause():
 
 
 def test_a_killed_owners_file_is_swept_and_a_live_one_is_not():
-    code = "import os, shm.memory.named as n; r = n.NamedRegion(9); print(r.name, flush=True); os.kill(os.getpid(), 9)"
+    code = "import os, shm.memory.named as n; r = n.NamedRegion(9); print(r.name, flush=True); "
+    code += "os.kill(os.getpid(), 9)"
     alive = named.NamedRegion(9)
     dead = named.DIRECTORY / run_python(code).stdout.strip()
     assert dead.name.startswith("amdinfer-")

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from amdinfer_client import Client, TransportError
-from amdinfer_client._protocols.base import Parameters
-from amdinfer_client._routing.result import WIRE
-from amdinfer_client._routing.signature import Signature
+from amdinfer_client.admin import WIRE, Parameters, Signature
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs.made_up import made_up
 from amdinfer_server.inputs.request import Arrays, in_shared_memory, open_inputs

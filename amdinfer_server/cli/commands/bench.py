@@ -68,12 +68,12 @@ def run(args: argparse.Namespace) -> int:
     from amdinfer_server.cli.bench.measure import measure
     from amdinfer_server.cli.bench.workload import Workload, fill_inputs
     from amdinfer_server.cli.saving import whole_file
-    from amdinfer_server.cli.served import declared_signature
+    from amdinfer_server.cli.served import signature_of
     from amdinfer_server.inputs.request import Requests
 
     _check(args)
     with arguments.connect(args) as client, contextlib.ExitStack() as stack:
-        signature = declared_signature(client, args.model, args.model_version)
+        signature = signature_of(client, args.model, args.model_version)
         requests = Requests(signature, args.input, pixels=args.pixels, fit=args.fit, bgr=args.bgr)
         if len(requests.groups) > 1:
             raise InvalidRequest("a benchmark repeats one request; give each input once")

@@ -29,11 +29,13 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from amdinfer_client import ModelNotFoundError
+    from amdinfer_client.admin import Admin
     from amdinfer_server.cli.served import describe
     from amdinfer_server.triton.backends import worker_names
 
     with arguments.connect(args) as client:
-        load = client._control.worker_load if args.worker else client._control.model_load
+        control = Admin(client).control
+        load = control.worker_load if args.worker else control.model_load
         try:
             with waiting(f"loading {args.name}"):
                 endpoint = load(args.name, dict(args.param), args.timeout)

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from amdinfer_client import BadStatus, Client, ConnectionError, TimeoutError, TransportError
-from amdinfer_client._routing.result import LANE, REFERENCE, TRITON_SHM, WIRE
-from amdinfer_client._routing.signature import Signature
+from amdinfer_client.admin import LANE, REFERENCE, TRITON_SHM, WIRE, Admin, Signature
 from amdinfer_server.cli.doctor import FAIL, NO, NOTE, OK, Finding
 from amdinfer_server.cli.served import signature_of
 from amdinfer_server.errors import ServerError
@@ -35,7 +34,7 @@ def examine(client: Client, names: Sequence[str]) -> tuple[list[Finding], dict[s
         models = list(names) or sorted(client.modelList())
         if not models:
             findings.append(Finding("models", NOTE, "none is loaded", "load one with `amdinfer load`"))
-        triton_shm = _triton_shm(client)
+        triton_shm = _triton_shm(Admin(client))
         for name in models:
             try:
                 signature = signature_of(client, name)
@@ -54,10 +53,11 @@ def examine(client: Client, names: Sequence[str]) -> tuple[list[Finding], dict[s
 
 
 def _identity(client: Client) -> Finding:
-    about = client._protocol.server_metadata(client._timeout)
+    admin = Admin(client)
+    about = admin.protocol.server_metadata(admin.timeout)
     version = str(about.get("version", ""))
     kind = "with amdinfer's supervisor" if about.get("name") == "amdinfer" else "with no amdinfer supervisor"
-    detail = f"Triton {version} at {client._protocol.address}, {kind}"
+    detail = f"Triton {version} at {admin.protocol.address}, {kind}"
     if not client.serverReady():
         return Finding("server", FAIL, f"{detail}, is not ready", "wait for it to start, or see its log")
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
@@ -66,14 +66,14 @@ def _identity(client: Client) -> Finding:
     return Finding("server", OK, detail)
 
 
-def _triton_shm(client: Client) -> Finding:
+def _triton_shm(admin: Admin) -> Finding:
     try:
         region = NamedRegion(4096)
     except (OSError, MemoryError) as error:
         return Finding(TRITON_SHM, NO, str(error), "give this process a writable /dev/shm with room in it")
     try:
-        client._protocol.register_host_region(region.name, region.key, region.nbytes, client._timeout)
-        client._protocol.unregister_region(region.name, False, client._timeout)
+        admin.protocol.register_host_region(region.name, region.key, region.nbytes, admin.timeout)
+        admin.protocol.unregister_region(region.name, False, admin.timeout)
     except (ConnectionError, TimeoutError):
         raise
     except BadStatus as error:
@@ -108,9 +108,8 @@ def _model(client: Client, signature: Signature, triton_shm: Finding) -> ModelRe
 
 
 def _try_attaching(client: Client, signature: Signature) -> tuple[str, str]:
-    """Opening a lane makes the worker connect to this process, just as it must to fetch a region."""
     try:
-        client._router.route(signature.name, "", client._timeout).open_lanes(client._timeout)
+        Admin(client).open_lane(signature.name)
     except TransportError as error:
         why = str(error).removeprefix(f"model '{signature.name}': ")
         if UIDS_VARIABLE in why:
