@@ -26,6 +26,8 @@ class RuntimeError(builtins.RuntimeError):
 class BadStatus(RuntimeError):
     """The server did not give an answer."""
 
+    _tritons_words = ""
+
 
 class InvalidArgumentError(RuntimeError, ValueError):
     """An argument has a value that cannot be used."""

@@ -39,6 +39,8 @@ class Call:
     """If not empty, the outputs to ask for and where to put each; None stands for the wire."""
     opaque_output: str = ""
     """If set, the one output to ask for. It comes back as flat uint8, whatever type and shape it claims."""
+    answered_version: str = ""
+    """The protocol sets this to the version of the model that gave the latest answer."""
 
 
 class Protocol(ABC):

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from amdinfer_client import _errors as errors
+from amdinfer_client._protocols import wording
 from amdinfer_client._protocols.base import API_KEY_HEADER, API_KEY_VARIABLE, SharedTensor
 from shm import limits
 from shm.protocol.frames import Status
@@ -25,6 +26,7 @@ _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _LENGTH = struct.Struct("<I")
 _TLS_SCHEMES = ("https", "wss", "grpcs")
 _PLAIN_SCHEMES = ("http", "ws", "grpc")
+_OVERLOADED = "the model is overloaded; send less at once, or add instances"
 
 GARBLED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error)
 """What reading an answer raises if it has the wrong form."""
@@ -158,22 +160,30 @@ def timed_out(address: str, timeout: float | None) -> errors.TimeoutError:
 def status_error(status: str, message: str) -> errors.BadStatus:
     """Our error for one of Triton's. `status` is the gRPC name of its code."""
     verdict, message = split_status(message)
-    if verdict in (Status.REJECTED, Status.FAILED):
+    if verdict == Status.OVERLOADED:
+        return errors.BadStatus(f"{message}: {_OVERLOADED}")
+    if verdict:
         return (errors.RequestRejectedError if verdict == Status.REJECTED else errors.BadStatus)(message)
-    if message.startswith("Request for unknown model") or status == "NOT_FOUND":
+    error = _tritons_error(status, message)
+    error._tritons_words = message
+    return error
+
+
+def _tritons_error(status: str, message: str) -> errors.BadStatus:
+    if wording.QUEUE_FULL.match(message):
+        return errors.BadStatus(f"{message}: {_OVERLOADED}")
+    if wording.UNKNOWN_MODEL.match(message):
         return errors.ModelNotFoundError(message)
-    if "is not healthy" in message:
+    if wording.STUB_DIED.match(message):
         return errors.ConnectionError(f"the worker's process died: {message}")
-    if message.startswith("Server not ready"):
+    if wording.NOT_SERVING.match(message):
         error = errors.ConnectionError("the server is starting or shutting down")
         error.may_have_run = False
         return error
-    if "is restricted" in message:
+    if wording.RESTRICTED.match(message):
         return errors.BadStatus(
             f"{message}. If it needs an API key, pass api_key= or set {API_KEY_VARIABLE}."
         )
-    if "maximum queue size" in message:
-        return errors.BadStatus(f"{message}: the model is overloaded; send less at once, or add instances")
-    if status in ("INVALID_ARGUMENT", "ALREADY_EXISTS"):
+    if status in ("INVALID_ARGUMENT", "ALREADY_EXISTS", "NOT_FOUND"):
         return errors.RequestRejectedError(message)
     return errors.BadStatus(message)

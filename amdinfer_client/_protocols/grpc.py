@@ -14,9 +14,10 @@ from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._protocols import common, grpc_messages
+from amdinfer_client._protocols import common, grpc_messages, wording
 from amdinfer_client._protocols.base import API_KEY_HEADER, Call, Protocol, SharedTensor
 from shm import forks
+from shm.protocol.verdicts import split_status
 
 _SERVICE = "/inference.GRPCInferenceService"
 _OPTIONS = (
@@ -194,10 +195,10 @@ class GrpcProtocol(Protocol):
         status, message = error.code().name, error.details() or ""
         if status == "DEADLINE_EXCEEDED":
             return common.timed_out(self.address, timeout)
-        from_triton = message.startswith(_TRITONS_OWN)
+        from_triton = message.startswith(_TRITONS_OWN) or split_status(message)[0]
         if status == "CANCELLED" or (status == "UNAVAILABLE" and not from_triton):
             self._channel = None
-            never_sent = "failed to connect" in message or "resolv" in message or "resolution" in message
+            never_sent = wording.NEVER_SENT.match(message)
             return common.unreachable(self.address, message, may_have_run=not never_sent)
         return common.status_error(status, message)
 

@@ -63,7 +63,9 @@ def _encode_tensors(model: str, version: str, inputs: tuple[Any, ...], outputs: 
 def decode_response(message: bytes, call: Call) -> dict[str, np.ndarray | SharedTensor]:
     try:
         rest, contents = _cut_raw_outputs(memoryview(message))
-        described, uncut = (_decode_cached if len(rest) < _CACHED_BYTES else _decode)(rest)
+        call.answered_version, described, uncut = (_decode_cached if len(rest) < _CACHED_BYTES else _decode)(
+            rest
+        )
     except (DecodeError, IndexError) as error:
         raise common.garbled(error) from None
     return _read(described, [*contents, *uncut], call)
@@ -71,15 +73,16 @@ def decode_response(message: bytes, call: Call) -> dict[str, np.ndarray | Shared
 
 def read_outputs(response: Any, call: Call) -> dict[str, Any]:
     """From a response that protobuf has parsed whole."""
-    return _read(*_describe(response), call)
+    call.answered_version, described, contents = _describe(response)
+    return _read(described, contents, call)
 
 
-def _describe(response: Any) -> tuple[list[Any], list[bytes]]:
+def _describe(response: Any) -> tuple[str, list[Any], list[bytes]]:
     described = [(output.name, output.datatype, tuple(output.shape)) for output in response.outputs]
-    return described, list(response.raw_output_contents)
+    return response.model_version, described, list(response.raw_output_contents)
 
 
-def _decode(message: bytes) -> tuple[list[Any], list[bytes]]:
+def _decode(message: bytes) -> tuple[str, list[Any], list[bytes]]:
     return _describe(service_pb2.ModelInferResponse.FromString(message))
 
 

@@ -128,6 +128,7 @@ class HttpProtocol(Protocol):
                 if isinstance(event.get("error"), str):
                     failure = common.status_error("INTERNAL", event["error"])
                 else:
+                    call.answered_version = str(event.get("model_version", ""))
                     yield {name: np.array(values, object).ravel() for name, values in event.items()}
         if failure:
             raise failure
@@ -213,7 +214,9 @@ def _read_tensors(response: http.client.HTTPResponse, call: Call) -> dict[str, n
     if head_size and len(head) < int(head_size):
         raise http.client.IncompleteRead(head)
     outputs: dict[str, np.ndarray | SharedTensor] = {}
-    for output in json.loads(head).get("outputs", ()):
+    answer = json.loads(head)
+    call.answered_version = answer.get("model_version", "")
+    for output in answer.get("outputs", ()):
         name, datatype, shape = output["name"], output["datatype"], tuple(output["shape"])
         if place := call.shared_outputs.get(name):
             outputs[name] = place._replace(dtype=common.numpy_type(datatype), shape=shape)
