@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from amdinfer_client._compat.translation.shapes import fit_shape as fit_shape
 from amdinfer_client._control.operations import CONTROL_MODEL as CONTROL_MODEL
+from amdinfer_client._protocols import wording as wording
 from amdinfer_client._protocols.base import Parameters as Parameters
 from amdinfer_client._protocols.base import Protocol as Protocol
 from amdinfer_client._routing.result import LANE as LANE

@@ -14,6 +14,7 @@ import numpy as np
 from amdinfer_client import _errors as errors
 from amdinfer_client._control.server import server_at
 from amdinfer_client._control.tickets import Deadline, ask
+from amdinfer_client._protocols import wording
 from amdinfer_client._protocols.base import Call, Parameters, Protocol
 
 CONTROL_MODEL = "_amdinfer_control"
@@ -64,15 +65,11 @@ class Control:
         return listed()
 
     def has_hardware(self, name: str, count: int, timeout: float | None = None) -> bool:
-        deadline = Deadline(timeout)
-        send = self._supervisor(deadline)
-        return bool(send and ask(send, "has_hardware", {"name": name, "count": int(count)}, deadline))
+        return bool(self._question("has_hardware", timeout, name=name, count=int(count)))
 
     def extensions(self, timeout: float | None = None) -> set[str]:
         """amdinfer's names for the model workers that the server can run."""
-        deadline = Deadline(timeout)
-        send = self._supervisor(deadline)
-        return set(ask(send, "extensions", {}, deadline)) if send else set()
+        return set(self._question("extensions", timeout) or ())
 
     def load_error(self, name: str, timeout: float | None = None) -> str | None:
         """Why `name` failed to load or was given up. None if it is loaded, loading or unheard of."""
@@ -86,16 +83,16 @@ class Control:
         except errors.BadStatus:  # The index may be locked.
             return None
         rows = [row for row in index if row["name"] == name]
-        if not rows or any(row.get("state") != "UNAVAILABLE" for row in rows):
+        if any(row.get("state") != wording.UNAVAILABLE for row in rows):
             return None
-        return next((row["reason"] for row in rows if row.get("reason", "unloaded") != "unloaded"), None)
+        return next(
+            (row["reason"] for row in rows if row.get("reason") not in (None, wording.UNLOADED)), None
+        )
 
     def runs_worker(self, name: str, timeout: float | None = None) -> bool | None:
         """Whether the model is run by one of our workers. None if there is no supervisor to say."""
-        deadline = Deadline(timeout)
-        send = self._supervisor(deadline)
         try:
-            return ask(send, "runs_worker", {"name": name}, deadline) if send else None
+            return self._question("runs_worker", timeout, name=name)
         except errors.RequestRejectedError:  # A supervisor of 0.1.0.
             return None
 
@@ -103,6 +100,12 @@ class Control:
         """If this process owns the server and `path` is a file, let requests name it."""
         if os.path.isfile(path) and (server := server_at(self._protocol.address)):
             server.grant(path)
+
+    def _question(self, operation: str, timeout: float | None, **arguments: Any) -> Any:
+        """None if there is no supervisor."""
+        deadline = Deadline(timeout)
+        send = self._supervisor(deadline)
+        return ask(send, operation, arguments, deadline) if send else None
 
     def _load(self, operation: str, name: str, parameters: Parameters, deadline: Deadline) -> str:
         send = self._supervisor(deadline)
@@ -128,11 +131,11 @@ class Control:
         try:
             self._protocol.load_model(name, deadline.left())
         except errors.BadStatus as error:
-            if "failed to poll" in str(error):
+            if wording.says(error, wording.NOT_IN_REPOSITORY):
                 raise errors.ModelNotFoundError(
                     f"'{name}' is not in Triton's repository, or its config is bad (see Triton's log)"
                 ) from error
-            if "polling is enabled" in str(error):
+            if wording.says(error, wording.LOADS_REFUSED):
                 raise errors.RequestRejectedError(
                     "this Triton takes no loads; start it with --model-control-mode=explicit"
                 ) from error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 import sys
@@ -57,7 +56,7 @@ class Server:
         flags += [f"--fallback-provider={fallback_provider}"] if fallback_provider else []
         self._supervisor = Supervisor(flags)
         self._finalizer = weakref.finalize(self, self._supervisor.close)
-        _servers.append(weakref.ref(self, _forget))
+        _servers.append(weakref.ref(self, _servers.remove))
         if Server._shared_repository and os.path.isdir(Server._shared_repository[0]):
             self.setModelRepository(*Server._shared_repository)
         if Server._all_monitor:
@@ -135,11 +134,6 @@ def server_at(address: str) -> Supervisor | None:
 def _live_servers() -> list[Server]:
     servers = (reference() for reference in list(_servers))
     return [server for server in servers if server and not server._supervisor.is_closed]
-
-
-def _forget(reference: weakref.ref[Server]) -> None:
-    with contextlib.suppress(ValueError):
-        _servers.remove(reference)
 
 
 def _folder(path: str | os.PathLike[str]) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import webencodings
 from tritonclient.grpc import model_config_pb2
 
 from amdinfer_server.errors import InvalidRequest, NotFound
@@ -27,10 +27,8 @@ def read_config(file: Path) -> tuple[str, bool]:
         raise InvalidRequest(f"cannot read it: {error.strerror}") from error
     if len(content) > MAX_CONFIG_BYTES:
         raise InvalidRequest(f"a config may hold at most {MAX_CONFIG_BYTES} bytes")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
     # A comment would otherwise run on past a lone carriage return and swallow the lines after it.
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = webencodings.decode(content, "utf-8")[0].replace("\r\n", "\n").replace("\r", "\n")
     return text, file.name == CONFIG and text.encode() == content.replace(b"\r\n", b"\n")
 
 

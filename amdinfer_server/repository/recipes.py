@@ -40,7 +40,7 @@ class Recipe:
         """The config of the endpoint `name`, or None if the folder serves as it is."""
         if not (self.worker or self.parameters or instances > 1 or name != self.family):
             return None if self.is_tidy else self.text
-        config = self._config()
+        config = parse_triton(self.text)
         config.name = name
         for key, value in self.parameters.items():
             config.parameters[key].string_value = value
@@ -56,7 +56,7 @@ class Recipe:
         """The models that an ensemble is made of."""
         if "ensemble_scheduling" not in self.text:
             return []
-        return [step.model_name for step in self._config().ensemble_scheduling.step]
+        return [step.model_name for step in parse_triton(self.text).ensemble_scheduling.step]
 
     def serves(self, other: Recipe) -> bool:
         """Whether an endpoint of this recipe is what `other` asks for."""
@@ -65,7 +65,7 @@ class Recipe:
         # A repository's `echo` with nothing but the backend's name is the plain echo worker.
         if other.folder or other.parameters or self.parameters or self.family != other.worker:
             return False
-        config = self._config()
+        config = parse_triton(self.text)
         if config.backend != PREFIX + self.family or config.parameters or self.folder is None:
             return False
         return not any(any(version.glob("[!.]*")) for version in versions(self.folder))
@@ -75,9 +75,6 @@ class Recipe:
         files = (version / "model.onnx" for version in versions(self.folder)) if self.folder else ()
         is_onnx = config.backend == "onnxruntime" if config.backend else any(map(Path.exists, files))
         return 2 if is_onnx else 1
-
-    def _config(self) -> Any:
-        return parse_triton(self.text)
 
 
 def worker_recipe(worker: object, parameters: Mapping[str, object]) -> Recipe:

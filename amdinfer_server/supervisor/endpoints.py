@@ -14,6 +14,7 @@ from amdinfer_server.errors import InvalidRequest, ServerError
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.view import View
 from amdinfer_server.supervisor.session import Session, TritonGone
+from amdinfer_worker.running.pulse import read_pulses
 
 _REMEMBERED_ERRORS = 256
 
@@ -27,6 +28,7 @@ class Endpoint:
     wanted: int = 1
     """What `instances` will be if the load under way succeeds."""
     is_removed: bool = False
+    runs_worker: bool = False
     error: ServerError | None = None
     """Why its first load failed, for the callers that waited on it."""
     lock: threading.RLock = field(default_factory=threading.RLock)
@@ -36,8 +38,11 @@ class Endpoint:
 class Endpoints:
     """Safe to share between threads. `session` waits for a running Triton other than the one given."""
 
-    def __init__(self, view: View, session: Callable[[Session | None], Session], limit: int) -> None:
+    def __init__(
+        self, view: View, pulses: Path, session: Callable[[Session | None], Session], limit: int
+    ) -> None:
         self._view = view
+        self._pulses = pulses
         self._session = session
         self._limit = limit
         self._lock = threading.Lock()
@@ -142,6 +147,7 @@ class Endpoints:
                 self._view.put(endpoint.name, recipe or endpoint.recipe, instances)
                 session = self._load_in_triton(endpoint)
                 endpoint.instances, endpoint.recipe = instances, recipe or endpoint.recipe
+                self.note_workers([endpoint])
                 if session.is_ending:  # Its successor may have read the table a moment too soon.
                     self._load_in_triton(endpoint)
             except ServerError:
@@ -153,6 +159,12 @@ class Endpoints:
                     endpoint.wanted = max(endpoint.instances, 1)
                     self._loading.discard(endpoint)
 
+    def note_workers(self, endpoints: list[Endpoint]) -> None:
+        """Done after a load, since a worker has no pulse while it is being restarted."""
+        models = {pulse.model for pulse in read_pulses(self._pulses)}
+        for endpoint in endpoints:
+            endpoint.runs_worker = endpoint.name in models
+
     def note_error(self, name: str, cause: str) -> None:
         with self._lock:
             self._errors.pop(name.lower(), None)
@@ -160,7 +172,7 @@ class Endpoints:
             if len(self._errors) > _REMEMBERED_ERRORS:
                 self._errors.popitem(last=False)
 
-    def error_of(self, name: str) -> str | None:
+    def load_error(self, name: str) -> str | None:
         """Why `name` is not there. None if it is, or may soon be."""
         with self._lock:
             return None if name in self._table else self._errors.get(name.lower())

@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Parts:
-    workspace: Workspace
     supervisor: Supervisor
     models: Models
     operations: Operations
@@ -71,8 +70,8 @@ def serve_owner(options: Options, owner_pid: int, announce: Callable[[Path], Non
     """Serve for a script's `Server`, for as long as that script lives. Triton starts when it is needed."""
     with _assembled(options) as parts:
         supervisor = parts.supervisor
-        own = OwnerOperations(supervisor, parts.models, parts.workspace.grants).table()
-        path = parts.workspace.path / "owner.sock"
+        own = OwnerOperations(supervisor, parts.models).table()
+        path = supervisor.workspace.path / "owner.sock"
         open_socket(path, Desk({**parts.operations, **own}, patience=0.5))
         announce(path)
         threading.Thread(target=_stop_with, args=(owner_pid, supervisor), daemon=True).start()
@@ -100,7 +99,7 @@ def _assembled(options: Options) -> Iterator[_Parts]:
         models = Models(supervisor)
         operations = ClientOperations(supervisor, models, Capabilities(launcher.environment())).table()
         open_socket(workspace.relay_socket, Desk(operations, _RELAY_PATIENCE))
-        yield _Parts(workspace, supervisor, models, operations)
+        yield _Parts(supervisor, models, operations)
     except ServerError:
         if not (supervisor and supervisor.stop_requests):
             raise

@@ -6,7 +6,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from amdinfer_client.admin import CONTROL_MODEL
@@ -32,8 +31,9 @@ class ClientOperations:
 
     def table(self) -> Operations:
         loads = (self.worker_load, self.model_load, self.unload)
-        questions = (self.load_error, self.runs_worker, self.has_hardware, self.extensions, self.restarts)
-        return {operation.__name__: operation for operation in (*loads, *questions)}
+        questions = (self._endpoints.load_error, self.runs_worker, self.restarts)
+        machine = (self._capabilities.has_hardware, self._capabilities.extensions)
+        return {operation.__name__: operation for operation in (*loads, *questions, *machine)}
 
     def worker_load(self, name: str, parameters: dict) -> str:
         with self._loading(name):
@@ -51,17 +51,10 @@ class ClientOperations:
         if not self._endpoints.unload(name) and is_valid_name(name) and name != CONTROL_MODEL:
             self._endpoints.unload_stray(name)
 
-    def load_error(self, name: str) -> str | None:
-        return self._endpoints.error_of(name)
-
     def runs_worker(self, name: str) -> bool:
+        if (endpoint := self._endpoints.get(name)) and endpoint.runs_worker:
+            return True
         return any(pulse.model == name for pulse in read_pulses(self._supervisor.workspace.pulses))
-
-    def has_hardware(self, name: str, count: int) -> bool:
-        return self._capabilities.has_hardware(name, count)
-
-    def extensions(self) -> list[str]:
-        return self._capabilities.extensions()
 
     def restarts(self) -> dict[str, Any]:
         workers = {
@@ -89,10 +82,10 @@ class ClientOperations:
 
 
 class OwnerOperations:
-    def __init__(self, supervisor: Supervisor, models: Models, grants: Path) -> None:
+    def __init__(self, supervisor: Supervisor, models: Models) -> None:
         self._supervisor = supervisor
         self._models = models
-        self._grants = grants
+        self._grants = supervisor.workspace.grants
 
     def table(self) -> Operations:
         operations = (self.listen, self.grpc_address, self.set_repository, self.monitor, self.grant)

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import webencodings
+
 from amdinfer_server.errors import InvalidRequest
 
 LOOPBACK = "127.0.0.1"
@@ -223,7 +225,7 @@ def read_api_key(file: str | None) -> str | None:
             return None
     else:
         try:
-            key = Path(file).expanduser().read_text("utf-8-sig", errors="replace").strip()
+            key = webencodings.decode(Path(file).expanduser().read_bytes(), "utf-8")[0].strip()
         except OSError as error:
             raise InvalidRequest(f"cannot read the API key in {file}: {error.strerror}") from error
     if not re.fullmatch(r"[!-~]{1,512}", key):

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from amdinfer_client.admin import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL, wording
 from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import is_remote
 from amdinfer_server.repository.recipes import Recipe
@@ -32,7 +32,7 @@ class Supervisor:
     def __init__(self, options: Options, workspace: Workspace, launcher: Launcher) -> None:
         self.options = options
         self.view = View(workspace.endpoints)
-        self.endpoints = Endpoints(self.view, self.session, options.endpoint_limit)
+        self.endpoints = Endpoints(self.view, workspace.pulses, self.session, options.endpoint_limit)
         self.recovery = Recovery(self.endpoints, self._replace, options)
         self.triton_restarts = 0
         self.stop_requests = 0
@@ -200,8 +200,9 @@ class Supervisor:
             raise
         for name in states:
             session.stubs.mark_serving(name)
+        self.endpoints.note_workers(endpoints)
         self._session, self._has_started = session, True
-        return [endpoint for endpoint in endpoints if "READY" not in states.get(endpoint.name, ())]
+        return [endpoint for endpoint in endpoints if wording.READY not in states.get(endpoint.name, ())]
 
     def _end(self, drain_seconds: float) -> None:
         session, self._session = self._session, None

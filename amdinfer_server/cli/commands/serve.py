@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from amdinfer_server.supervisor.options import Options
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
-_WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -87,10 +86,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _announce(args: argparse.Namespace, options: Options) -> None:
     from amdinfer_client import HttpClient
+    from amdinfer_server.supervisor.network import Service
 
-    host = _WILDCARDS.get(args.host, args.host)
-    host = f"[{host}]" if ":" in host and not host.startswith("[") else host
-    addresses = {service: f"{host}:{getattr(args, f'{service}_port')}" for service in _PORTS}
+    addresses = {service: Service(service, getattr(options, service)).address for service in _PORTS}
     with HttpClient(addresses["http"], api_key=options.api_key) as client:
         models = sorted(client.modelList())
     if args.json:
