@@ -13,6 +13,7 @@ from amdinfer_server.supervisor.locks import Locks
 from amdinfer_server.supervisor.network import Service, check_services, plan_services
 from amdinfer_server.supervisor.options import Listener, Options
 from amdinfer_server.supervisor.workspace import Workspace
+from amdinfer_server.triton import quirks
 from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.process import TritonProcess
 from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
@@ -40,11 +41,10 @@ class Launcher:
         self._triton = find_triton(options.triton)
         self.check(options)
         self.locks = Locks(options)
+        self.locks.hide(os.getpid())
         self.backends = build_backend_folder(self._triton, workspace.path, options.backend_directory)
         self._site_folder = build_site_folder(workspace.path)
-        self._defaults = list(_DEFAULTS)
-        if not self._triton.is_embedded and self._triton.knows("--allow-client-shm"):
-            self._defaults.append("--allow-client-shm=true")
+        self._defaults = [*_DEFAULTS, *quirks.flags(self._triton)]
         if (caches := self._triton.root / "caches").is_dir():
             self._defaults.append(f"--cache-directory={caches}")
         if options.metrics is None:  # The supervisor still reads the lengths of the queues.

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import re
 import secrets
+from pathlib import Path
 
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.supervisor.options import Options
@@ -14,6 +17,8 @@ _SUPERVISOR_ONLY = ("model-repository", "trace", "logging")
 _KEYED = ("metadata", "inference", "shared-memory", "model-config", "statistics")
 _FLAGS = {"http": "--http-restricted-api", "grpc": "--grpc-restricted-protocol"}
 _RULE = re.compile(r"([^:]+):([^=]+)=(.*)")
+
+log = logging.getLogger(__name__)
 
 
 class Locks:
@@ -42,8 +47,23 @@ class Locks:
         prefix = "triton-grpc-protocol-" if protocol == "grpc" else ""
         return {prefix + header.lower(): key for _, header, key in self._rules[protocol]}
 
-    def keys(self) -> set[str]:
-        return {key for rules in self._rules.values() for _, _, key in rules}
+    def hide(self, pid: int) -> None:
+        """Blank the keys in a command line that has been read, since any user can list it."""
+        keys = "|".join(re.escape(key) for rules in self._rules.values() for _, _, key in rules)
+        try:
+            start = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[45])
+            line = Path(f"/proc/{pid}/cmdline").read_bytes()
+            for match in re.finditer(os.fsencode(f"(?<==)({keys})(?=\0)"), line):
+                with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
+                    os.pwrite(memory.fileno(), b"*" * len(match[0]), start + match.start())
+        except (FileNotFoundError, ProcessLookupError):  # It has ended.
+            return
+        except OSError as error:
+            log.warning(
+                "other local users can read the server's keys in the command line of process %d, which "
+                "could not be overwritten (%s); mount /proc with hidepid=2, or use a container",
+                *(pid, error.strerror),
+            )
 
 
 def _parse(flag: str, text: str) -> tuple[list[str], str, str]:

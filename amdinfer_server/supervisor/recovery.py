@@ -62,10 +62,10 @@ class Recovery:
 
     def attend(self, session: Session) -> None:
         """Look the stubs over, and start to replace each one that has been lost since the last look."""
-        for casualty in session.stubs.inspect():
-            if casualty.stub not in self._handled and (endpoint := self._endpoints.get(casualty.stub.model)):
-                self._handled.add(casualty.stub)
-                self.revive(endpoint, casualty.cause, session, casualty.stub)
+        for stub, cause in session.stubs.inspect():
+            if stub not in self._handled and (endpoint := self._endpoints.get(stub.model)):
+                self._handled.add(stub)
+                self.revive(endpoint, cause, session, stub)
 
     def revive(self, endpoint: Endpoint, cause: str, session: Session, stub: Stub | None = None) -> None:
         threading.Thread(target=self._revive, args=(endpoint, cause, session, stub), daemon=True).start()

@@ -10,19 +10,17 @@ import time
 from collections.abc import Callable, Sequence
 
 import amdinfer_client as client_errors
-from amdinfer_client.admin import CONTROL_MODEL, connect
+from amdinfer_client.admin import CONTROL_MODEL, connect, wording
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.network import admin_protocol
 from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.queues import bound_queues
-from amdinfer_server.supervisor.workspace import SHARED_MEMORY, Workspace
+from amdinfer_server.supervisor.workspace import Workspace
 from amdinfer_server.triton.stubs import Stubs
 
 SERVE_THE_REST = "(--exit-on-error=false serves the other models)"
 _CALL_SECONDS = 30
-_SYNTAX_FAULT = r"Error parsing text-format inference.ModelConfig: (.*)"
-_NO_FILE = re.compile(r"was not found|has no model file|model file not found")
 
 
 class TritonGone(ServerError):
@@ -42,12 +40,10 @@ class Session:
         self._options = options
         self._workspace = workspace
         self._exit_on_error = exit_on_error
-        self._keys = launcher.locks.keys()
+        self._locks = launcher.locks
         self.services = launcher.services()
         self.process = launcher.launch(repositories, models, exit_on_error)
-        self.stubs = Stubs(
-            self.process.pid, workspace.endpoints, workspace.pulses, SHARED_MEMORY, options.hung_seconds
-        )
+        self.stubs = Stubs(self.process.pid, workspace.endpoints, workspace.pulses, options.hung_seconds)
         self.is_ending = False
         self.is_hung = False
         self.culprits: dict[str, str] = {}
@@ -58,7 +54,7 @@ class Session:
     def wait_until_open(self, is_cancelled: Callable[[], bool]) -> None:
         """Triton opens its ports once it has tried every model."""
         deadline = time.monotonic() + self._options.load_seconds
-        next_look = time.monotonic() + 0.1
+        next_look, has_hidden = time.monotonic() + 0.1, False
         while not all(service.is_open() for service in self.services.values()):
             if not self.process.running:
                 self.process.kill()
@@ -70,18 +66,21 @@ class Session:
                 raise ServerError(
                     f"the models took over {self._options.load_seconds:g} s (--load-timeout-secs)"
                 )
+            # Any sooner, and it could take the blanks for the keys.
+            if not has_hidden and (has_hidden := self.process.has_logged or self.stubs.any_named()):
+                self._locks.hide(self.process.pid)
             if time.monotonic() > next_look:
                 next_look = time.monotonic() + 0.1
                 self.stubs.discover()
-                # Any sooner, and it could take the blanks for the keys.
-                if self.process.has_logged or self.stubs.any_named():
-                    self.process.hide_arguments(self._keys)
                 self.stubs.inspect()
                 for model in self.stubs.stuck_loads():
                     raise ServerError(died_while_loading(model))
             time.sleep(0.01)
-        self.process.hide_arguments(self._keys)
-        threading.Thread(target=self._bound_queues, daemon=True).start()
+        if not has_hidden:
+            self._locks.hide(self.process.pid)
+        if limit := self._options.queue_limit:
+            arguments = self.services["metrics"], self._workspace.pulses, limit, lambda: self.is_ending
+            threading.Thread(target=bound_queues, args=arguments, daemon=True).start()
         if admin_protocol(self._options) == "grpc":  # Over HTTP a slow load could hold up the probe.
             threading.Thread(target=self._probe, daemon=True).start()
 
@@ -98,7 +97,7 @@ class Session:
                 raise self._load_error(name, str(error)) from None
             raise TritonGone(f"Triton stopped before it loaded '{name}'") from None  # The channel is closed.
         except client_errors.BadStatus as error:
-            if "is not healthy" in str(error):
+            if wording.STUB_DIED_LOADING.match(str(error)):
                 raise ServerError(died_while_loading(name)) from None
             if isinstance(error, client_errors.ConnectionError):
                 raise TritonGone(f"Triton stopped while it loaded '{name}'") from None
@@ -168,16 +167,12 @@ class Session:
         self._workspace.clear_run()
 
     def _failed_model(self) -> str | None:
-        if not (line := self.process.find_in_log(r"""\] ("failed to load '\S+' version .*")$""")):
+        if not (line := self.process.find_in_log(wording.LOG_FAILED_LOAD)):
             return None
         with contextlib.suppress(ValueError):
-            if found := re.match(r"failed to load '(.*?)' version \d+: (.*)", json.loads(line), re.DOTALL):
+            if found := wording.FAILED_LOAD.match(json.loads(line)):
                 return f"{self._load_error(found[1], found[2])}\n{SERVE_THE_REST}"
         return None
-
-    def _bound_queues(self) -> None:
-        if limit := self._options.queue_limit:
-            bound_queues(self.services["metrics"], self._workspace.pulses, limit, lambda: self.is_ending)
 
     def _probe(self) -> None:
         """It takes two silences in a row, since one may only mean that this process was suspended."""
@@ -194,16 +189,14 @@ class Session:
         self.is_hung = silences == 2
 
     def _load_error(self, name: str, message: str) -> ServerError:
-        if "failed to poll" in message:  # What is wrong with the config is only in the log.
-            cause = self.process.find_in_log(
-                rf"Poll failed for model directory '{re.escape(name)}': (.*?)\"?$"
-            )
-            if cause and "text proto" in cause:
-                cause = f"in its config.pbtxt, {self.process.find_in_log(_SYNTAX_FAULT) or cause}"
+        if wording.NOT_IN_REPOSITORY.match(message):  # What is wrong with the config is only in the log.
+            cause = self.process.find_in_log(wording.LOG_BAD_CONFIG.format(model=re.escape(name)))
+            if cause and wording.BAD_SYNTAX.match(cause):
+                cause = f"in its config.pbtxt, {self.process.find_in_log(wording.LOG_SYNTAX_FAULT) or cause}"
             return InvalidRequest(f"'{name}' failed to load: {cause or message}")
-        cause = re.sub(r"^(.*?is at UNAVAILABLE state: )?(Internal: )?(WorkerError: )?", "", message, count=1)
-        cause = cause.split("\n\nAt:\n")[0].rstrip(";\n")
-        return (NotFound if _NO_FILE.search(cause) else ServerError)(f"'{name}' failed to load: {cause}")
+        cause = wording.LOAD_CAUSE.findall(message)[0]
+        kind = NotFound if wording.NO_MODEL_FILE.match(cause) else ServerError
+        return kind(f"'{name}' failed to load: {cause}")
 
 
 def died_while_loading(name: str) -> str:

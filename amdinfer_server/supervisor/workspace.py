@@ -14,15 +14,17 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from amdinfer_server.errors import ServerError
+from shm.memory.named import DIRECTORY as SHARED_MEMORY
 
-SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "amdinfer-server-"
 _NAME = re.compile(_PREFIX + "[0-9a-f]{12}")
 # Triton puts these paths on a shell line unquoted, and a socket's path is limited to 107 bytes.
 _SAFE_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,56}")
+_remove_folder = partial(shutil.rmtree, ignore_errors=True)
 
 
 class Workspace:
@@ -92,10 +94,6 @@ def _sweep(parent: Path, remove: Callable[[Path], None]) -> None:
                     remove(entry)
                 finally:
                     os.close(lock)
-
-
-def _remove_folder(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_shared_memory(marker: Path) -> None:

@@ -23,6 +23,7 @@ from amdinfer_server.cache import cache_folder
 from amdinfer_server.errors import ServerError
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
+RELEASE = (2, 51)
 SHA256 = "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df"
 ROOT = Path("pytriton/tritonserver")
 LIBRARIES = "nvidia_pytriton.libs"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,16 +28,20 @@ class Installation:
     def is_embedded(self) -> bool:
         return (self.root / "python_backend_stubs").is_dir()
 
+    @property
+    def release(self) -> tuple[int, int] | None:
+        """None for a build that does not say."""
+        file = self.root / "TRITON_VERSION"
+        if file.is_file() and (found := re.match(rb"(\d+)\.(\d+)", file.read_bytes())):
+            return int(found[1]), int(found[2])
+        return embedded.RELEASE if self.is_embedded else None
+
     def usage(self) -> str:
-        """Triton's `--help`, which is the only place that says which flags this version takes."""
         try:
             result = subprocess.run([self.binary, "--help"], capture_output=True, text=True, errors="replace")
         except OSError as error:
             raise ServerError(f"cannot run {self.binary}: {error.strerror}") from error
         return result.stdout + result.stderr
-
-    def knows(self, flag: str) -> bool:
-        return flag in self.usage().split()
 
 
 def find_triton(choice: str | None = None) -> Installation:

@@ -11,13 +11,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from amdinfer_server.errors import ServerError
-from amdinfer_server.triton import embedded
+from amdinfer_server.triton import embedded, quirks
 from amdinfer_server.triton.backends import PREFIX, install_backends, is_ours
 from amdinfer_server.triton.installation import Installation
 
 STUB = "triton_python_backend_stub"
 _PYTHON = sysconfig.get_python_version()
 _LIBPYTHON = re.compile(rb"libpython3(?:-[0-9a-f]+)?\.(\d+)\.so\.1\.0")
+_LIBRARY_FOLDERS = [
+    Path(sys.base_prefix, root, system)
+    for root in ("lib", "lib64", sysconfig.get_config_var("LIBDIR") or "lib")
+    for system in ("", sysconfig.get_config_var("MULTIARCH") or "")
+]
 
 
 def build_backend_folder(triton: Installation, workspace: Path, theirs: Path | None = None) -> Path:
@@ -47,7 +52,7 @@ def build_backend_folder(triton: Installation, workspace: Path, theirs: Path | N
             f"{triton.binary} runs models on Python 3.{needed[1].decode()}, and this is {_PYTHON}; "
             "install amdinfer-triton for that Python, or set AMDINFER_TRITON=embedded"
         )
-    _let_stub_read_environment(stub)
+    stub.write_bytes(quirks.mend_stub(triton, stub.read_bytes()))
     stub.chmod(0o755)
     install_backends(backends)
     return backends
@@ -64,26 +69,7 @@ def _add_embedded_stub(triton: Installation, stub: Path, libraries: Path) -> Non
             (libraries / library.name).symlink_to(library)
     # The wheel's own libpython would not match this environment's standard library.
     for name in {needed[0].decode() for needed in _LIBPYTHON.finditer(stub.read_bytes())}:
-        (libraries / name).symlink_to(find_libpython(_library_folders()))
-
-
-def _let_stub_read_environment(stub: Path) -> None:
-    """Have our copy of the stub start Python as the `python` command does.
-
-    Built with pybind11 2.10 for Python 3.11 or later, it starts it isolated: deaf to PYTHONPATH and user
-    packages, and with ASCII as the encoding of file names. Later pybind11 calls the other function, which
-    has the same signature, so renaming the imported symbol is the whole fix.
-    """
-    isolated, usual = b"PyConfig_InitIsolatedConfig\0", b"PyConfig_InitPythonConfig\0"
-    stub.write_bytes(stub.read_bytes().replace(isolated, usual.ljust(len(isolated), b"\0")))
-
-
-def _library_folders() -> list[Path]:
-    multiarch = sysconfig.get_config_var("MULTIARCH") or ""
-    roots = [Path(sys.base_prefix, "lib"), Path(sys.base_prefix, "lib64")]
-    if configured := sysconfig.get_config_var("LIBDIR"):
-        roots.append(Path(configured))
-    return [folder for root in roots for folder in (root, root / multiarch)]
+        (libraries / name).symlink_to(find_libpython(_LIBRARY_FOLDERS))
 
 
 def find_libpython(folders: Iterable[Path]) -> Path:

@@ -18,13 +18,9 @@ import psutil
 from amdinfer_server.triton.dead_pool import DeadPool
 from amdinfer_server.triton.runtime import STUB
 from amdinfer_worker.running.pulse import PulseReading, read_pulses
+from shm.memory import named
 
-_STATES: dict[bytes, str] = {
-    b"Z": psutil.STATUS_ZOMBIE,
-    b"T": psutil.STATUS_STOPPED,
-    b"X": psutil.STATUS_DEAD,
-    b"": psutil.STATUS_DEAD,
-}
+_ZOMBIE, _STOPPED, _GONE = b"Z", b"T", b"X"
 _ZOMBIE_SECONDS = 0.3
 # Triton takes two seconds to notice a death in `initialize`. It waits for ever on one before that.
 _STUCK_SECONDS = 4.0
@@ -62,36 +58,27 @@ class Stub:
     def has_been_dead(self, seconds: float) -> bool:
         return self.dead_at is not None and time.monotonic() - self.dead_at > seconds
 
-    def status(self) -> str:
+    def status(self) -> bytes:
+        """The kernel's letter for its state."""
         if self.dead_at is not None:
-            return psutil.STATUS_ZOMBIE if self.process.is_running() else psutil.STATUS_DEAD
+            return _ZOMBIE if self.process.is_running() else _GONE
         try:
-            state = os.pread(self._stat, 128, 0).rpartition(b")")[2][1:2]
+            return os.pread(self._stat, 128, 0).rpartition(b")")[2][1:2] or _GONE
         except OSError:
-            return psutil.STATUS_DEAD
-        return _STATES.get(state, psutil.STATUS_RUNNING)
+            return _GONE
 
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
             self.process.kill()
 
 
-@dataclass(frozen=True)
-class Casualty:
-    stub: Stub
-    cause: str
-
-
 class Stubs:
     """The stubs of one run of Triton. Safe to share between threads."""
 
-    def __init__(
-        self, triton_pid: int, repository: Path, pulses: Path, pools: Path, hung_seconds: float
-    ) -> None:
+    def __init__(self, triton_pid: int, repository: Path, pulses: Path, hung_seconds: float) -> None:
         self._triton_pid = triton_pid
         self._repository = repository
         self._pulses = pulses
-        self._pools = pools
         self._hung_seconds = hung_seconds
         self._stubs: dict[int, Stub] = {}
         self._reaped_at = 0.0
@@ -99,18 +86,15 @@ class Stubs:
 
     def discover(self) -> None:
         """Needed only around loads, since no stub starts at any other time."""
-        with self._lock:
-            for pid in _children(self._triton_pid):
+        with self._lock, contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self._triton_pid).children():
                 with contextlib.suppress(psutil.Error, OSError):
-                    stub = self._stubs.get(pid) or Stub(psutil.Process(pid), active_at=time.monotonic())
-                    # A zombie has no command line.
-                    argv = (
-                        [] if stub.model or stub.status() == psutil.STATUS_ZOMBIE else stub.process.cmdline()
-                    )
+                    stub = self._stubs.get(child.pid) or Stub(child, active_at=time.monotonic())
+                    argv = [] if stub.model or stub.status() == _ZOMBIE else stub.process.cmdline()
                     if len(argv) > 8 and argv[0].endswith(STUB):
                         stub.model, stub.pool = self._model_of(Path(argv[1])), argv[2]
-                    if stub.model or stub.status() == psutil.STATUS_ZOMBIE:
-                        self._stubs[pid] = stub
+                    if stub.model or stub.status() == _ZOMBIE:
+                        self._stubs[child.pid] = stub
             for pulse in read_pulses(self._pulses):
                 if pulse.pid in self._stubs:
                     self._stubs[pulse.pid].model = pulse.model
@@ -157,46 +141,43 @@ class Stubs:
             stubs = self._of(model)
             return bool(stubs) and all(stub.has_been_dead(_ZOMBIE_SECONDS) for stub in stubs)
 
-    def inspect(self) -> list[Casualty]:
+    def inspect(self) -> list[tuple[Stub, str]]:
         """End the hung and the abandoned, clear up after the dead, and report each loss of a serving one."""
         with self._lock:
             pulses = {pulse.pid: pulse for pulse in read_pulses(self._pulses)}
             causes = [(stub, self._examine(stub, pulses.get(pid))) for pid, stub in list(self._stubs.items())]
             self._free_dead_pools()
-            return [Casualty(stub, cause) for stub, cause in causes if cause and stub.is_serving]
+            return [(stub, cause) for stub, cause in causes if cause and stub.is_serving]
 
     def _examine(self, stub: Stub, pulse: PulseReading | None) -> str | None:
         now, status = time.monotonic(), stub.status()
-        if status in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
+        if status in (_GONE, _ZOMBIE):
             stub.mark_dead(now)
-            if status == psutil.STATUS_DEAD:
+            if status == _GONE:
                 del self._stubs[stub.process.pid]
                 if stub.abandoned_at is not None:
                     self._reaped_at = now
             # An orderly end removes the pulse file first.
             if not (pulse and pulse.path.exists()) and (
-                status == psutil.STATUS_DEAD or not stub.has_been_dead(_ZOMBIE_SECONDS)
+                status == _GONE or not stub.has_been_dead(_ZOMBIE_SECONDS)
             ):
                 return None
-            self._clear_up(stub, pulse)
+            if pulse:
+                pulse.path.unlink(missing_ok=True)
+            if stub.pool:
+                stub.dead_pool, stub.pool = DeadPool(named.DIRECTORY / stub.pool), ""
             return "died"
         is_busy = pulse is not None and pulse.busy_since > 0
         if stub.abandoned_at is not None:
             stub.active_at = now if is_busy or pulse is None else stub.active_at
             if now - stub.active_at > _IDLE_SECONDS or now - stub.abandoned_at > _LINGER_SECONDS:
                 stub.kill()
-        elif status != psutil.STATUS_STOPPED:
+        elif status != _STOPPED:
             stub.active_at = pulse.busy_since if pulse and is_busy else now
         if now - stub.active_at > self._hung_seconds:
             stub.kill()
             return f"hung for more than {self._hung_seconds:g} s (--hung-worker-secs)"
         return None
-
-    def _clear_up(self, stub: Stub, pulse: PulseReading | None) -> None:
-        if pulse:
-            pulse.path.unlink(missing_ok=True)
-        if stub.pool:
-            stub.dead_pool, stub.pool = DeadPool(self._pools / stub.pool), ""
 
     def _free_dead_pools(self) -> None:
         """A pool is as large as the largest request that it carried, and Triton would keep it for good."""
@@ -215,10 +196,3 @@ class Stubs:
         """From REPOSITORY/NAME/VERSION/FILE. Triton keeps a remote model in a folder of another name."""
         is_local = file.is_relative_to(self._repository)
         return file.relative_to(self._repository).parts[0] if is_local else str(file)
-
-
-def _children(pid: int) -> list[int]:
-    try:
-        return [child.pid for child in psutil.Process(pid).children()]
-    except psutil.Error:
-        return []

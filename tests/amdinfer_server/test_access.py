@@ -1,5 +1,9 @@
 """What a server refuses by default, and what a key and TLS add, on both protocols."""
 
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +40,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     flags = (f"--allow-dir={folder / 'allowed'}", f"--api-key-file={folder / 'key'}")
-    with RunningServer(folder / "models", *flags) as running:
+    with RunningServer(
+        folder / "models", *flags, "--http-restricted-api=shared-memory:mine=sesame"
+    ) as running:
         yield running
 
 
@@ -118,8 +124,26 @@ def test_all_but_health_needs_the_key(server, protocol, key):
 def test_no_key_stays_on_a_command_line_or_in_the_log(server):
     line = Path(f"/proc/{server.triton_pid}/cmdline").read_text()
     assert "amdinfer-secret=****" in line
-    assert KEY not in line + server.log()
+    family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+    lines = [" ".join(process.cmdline()) for process in family]
+    assert any("kill -KILL" in line for line in lines), "the guard is among them"
+    assert not re.search(rf"{KEY}|sesame|amdinfer-secret=\w", "".join(lines) + server.log())
     assert workspace_of(server.triton_pid).stat().st_mode & 0o077 == 0
+
+
+def test_a_key_that_cannot_be_hidden_is_warned_of():
+    # A process that is not dumpable may not open its own memory, unless it is root's.
+    program = f"""
+import ctypes, os
+from amdinfer_server.supervisor.locks import Locks
+from amdinfer_server.supervisor.options import Options
+locks = Locks(Options(api_key="sesame"))
+{"os.setuid(65534)" if os.geteuid() == 0 else ""}
+ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)
+locks.hide(os.getpid())
+"""
+    result = subprocess.run([sys.executable, "-c", program, "--key=sesame"], capture_output=True, text=True)
+    assert "other local users can read the server's keys" in result.stderr
 
 
 def test_media_is_confined_to_allowed_folders_and_no_url_is_fetched(server, protocol, folder):

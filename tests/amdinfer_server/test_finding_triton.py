@@ -12,22 +12,18 @@ import pytest
 
 from amdinfer_client import GrpcClient
 from amdinfer_server.errors import ServerError
-from amdinfer_server.triton import embedded
-from amdinfer_server.triton.installation import find_triton
-from amdinfer_server.triton.runtime import find_libpython
+from amdinfer_server.triton import embedded, quirks
+from amdinfer_server.triton.installation import Installation, find_triton
+from amdinfer_server.triton.runtime import STUB, find_libpython
 from tests.support.faulty import workspace_of
 from tests.support.triton import CHECKOUT, RunningServer
 
 
 def test_triton_is_fetched_from_an_environment_with_no_pip(tmp_path):
     venv.create(tmp_path / "env", with_pip=False)
-    code = (
-        "from amdinfer_server.triton.installation import find_triton as f; print(f('embedded').knows('--id'))"
-    )
+    code = "from amdinfer_server.triton.installation import find_triton as f; print(f('embedded').usage())"
     environment = os.environ | {"AMDINFER_CACHE_DIR": str(tmp_path / "é cache"), "PYTHONPATH": str(CHECKOUT)}
-    assert (
-        subprocess.check_output([tmp_path / "env/bin/python", "-c", code], env=environment).strip() == b"True"
-    )
+    assert b"--id " in subprocess.check_output([tmp_path / "env/bin/python", "-c", code], env=environment)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +56,18 @@ def test_a_named_triton_may_be_a_wheel_or_its_folder(tmp_path, monkeypatch):
     for wrong, cause in [("cut.whl", "not a whole wheel"), ("absent", "there is no Triton at")]:
         with pytest.raises(ServerError, match=cause):
             find_triton(str(tmp_path / wrong))
+
+
+@pytest.mark.parametrize(
+    ("release", "flags", "is_mended"),
+    [("2.51.0", [], True), ("2.67.0", [], False), ("2.70.0dev", ["--allow-client-shm=true"], False)],
+)
+def test_workarounds_follow_the_release(tmp_path, release, flags, is_mended):
+    (tmp_path / "TRITON_VERSION").write_text(release + "\n")
+    triton = Installation(tmp_path / "bin/tritonserver")
+    stub = (find_triton("embedded").root / "python_backend_stubs/3.11" / STUB).read_bytes()
+    assert quirks.flags(triton) == flags
+    assert (quirks.mend_stub(triton, stub) != stub) == is_mended
 
 
 def test_an_installed_triton_is_preferred_and_gets_only_flags_that_it_knows(tmp_path):

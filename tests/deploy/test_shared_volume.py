@@ -74,7 +74,7 @@ def test_the_sample_pipeline_uses_a_lane(pipeline):
 
 
 def hold_a_tensor(address):
-    import time
+    import signal
 
     import numpy as np
 
@@ -86,7 +86,7 @@ def hold_a_tensor(address):
     client = amdinfer.HttpClient(address)
     assert client.infer("probe", {"x": x})["y"][0] == 1
     print("the tensor was sent")
-    time.sleep(200)
+    signal.pause()
 
 
 def test_the_worker_maps_the_pipelines_own_pages_and_lets_go_when_it_dies(server, pipeline, volumes):

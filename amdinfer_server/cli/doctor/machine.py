@@ -18,7 +18,7 @@ from amdinfer_server.cli.doctor import FAIL, NOTE, OK, Finding
 from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.capabilities import Capabilities
 from amdinfer_server.triton import embedded
-from amdinfer_server.triton.installation import Installation, present_triton
+from amdinfer_server.triton.installation import present_triton
 from amdinfer_server.triton.runtime import build_backend_folder, python_environment
 from shm.link import owner
 from shm.memory import named
@@ -54,14 +54,9 @@ def _triton(choice: str | None) -> tuple[Finding, bool]:
             build_backend_folder(triton, Path(folder))
     except (ServerError, OSError) as error:
         return Finding("Triton", FAIL, str(error)), False
-    return Finding("Triton", OK, f"{_release(triton)}, at {triton.binary}"), triton.is_embedded
-
-
-def _release(triton: Installation) -> str:
-    if triton.is_embedded:
-        return "the embedded one, for loopback only"
-    file = triton.root / "TRITON_VERSION"
-    return file.read_text(errors="replace").strip() if file.is_file() else "installed"
+    release = "{}.{}".format(*triton.release) if triton.release else "installed"
+    release = "the embedded one, for loopback only" if triton.is_embedded else release
+    return Finding("Triton", OK, f"{release}, at {triton.binary}"), triton.is_embedded
 
 
 def _numpy(is_embedded: bool) -> Finding:
