@@ -1,10 +1,5 @@
 """Where downloads are kept."""
 
-import os
-from pathlib import Path
+from amdinfer_worker.loading.cache import cache_folder
 
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("AMDINFER_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "amdinfer-triton").absolute()
+__all__ = ["cache_folder"]

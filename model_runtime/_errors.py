@@ -49,7 +49,7 @@ class IpuOptionWarning(UserWarning):
 def warn_ipu_only(option: str) -> None:
     """Warn at the line that called into this package, however deep the option is read."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
         frame, level = frame.f_back, level + 1
     message = f"{option} only has a meaning on an IPU, and is ignored here"
     warnings.warn(message, IpuOptionWarning, stacklevel=level)

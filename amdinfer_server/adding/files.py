@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
 
-from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
+from amdinfer_server.errors import InvalidRequest, ServerError
 from amdinfer_server.progress import progress
 
 _ONNX_NAME = "model.onnx"
@@ -41,51 +39,14 @@ def is_torchscript(file: Path) -> bool:
 
 def onnx_files(file: Path) -> dict[str, Path]:
     """The model and its external data, by the names that they need in a version folder."""
-    from model_runtime import ModelFileError
-    from model_runtime.popef import Model
+    from amdinfer_worker.onnx_serving.model_reader import data_files, read_model
 
-    files = {_ONNX_NAME: file}
-    # A link's data may lie beside the link, as in Hugging Face's cache, or beside its target.
-    folders = [file.parent, file.resolve().parent]
-    for name in data_names(file):
-        if (found := next((f / name for f in folders if (f / name).is_file()), None)) is None:
-            raise NotFound(
-                f"{file} keeps weights in {file.parent / name}, which is missing; copy it there too"
-            )
-        files[name] = found
-    if len(files) == 1:
-        try:
-            Model(file)  # Says at once what is wrong with a file of another kind, and by its own name.
-        except ModelFileError as error:
-            raise InvalidRequest(str(error)) from None
-    return files
-
-
-def data_names(file: Path) -> list[str]:
-    """The external data files that an ONNX file names, relative to its folder."""
-    if not _mentions(file, b"location"):  # Spares most models a parse that holds their weights twice.
-        return []
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        model = onnx.load(file, format="protobuf", load_external_data=False)
-    except DecodeError:
-        return []
-    names = {
-        os.path.normpath(entry.value)
-        for tensor in _tensors(model)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    for name in names:
-        if name in (_ONNX_NAME, ".") or os.path.isabs(name) or ".." in PurePosixPath(name).parts:
-            raise InvalidRequest(
-                f"{file} keeps weights in {name!r}; save it again with its data in its own folder, "
-                f"under a name other than {_ONNX_NAME}"
-            )
-    return sorted(names)
+    # Of a link, as in Hugging Face's cache, this is the end that has the data beside it.
+    file = Path(os.fsdecode(read_model(file).source))
+    names = data_files(file)
+    if _ONNX_NAME in names:
+        raise InvalidRequest(f"{file} keeps weights in {_ONNX_NAME!r}; save its data under another name")
+    return {_ONNX_NAME: file, **{name: file.parent / name for name in names}}
 
 
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
@@ -98,21 +59,3 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
             with file.open("rb") as source, (folder / name).open("wb") as copy:
                 while chunk := source.read(_CHUNK):
                     bar.update(copy.write(chunk))
-
-
-def _mentions(file: Path, word: bytes) -> bool:
-    if not file.stat().st_size:
-        return False
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(word) >= 0
-
-
-def _tensors(message: Any) -> Iterator[Any]:
-    """All of them: also those in attributes, subgraphs and functions."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield message
-        return
-    for descriptor, value in message.ListFields():
-        if descriptor.message_type:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(child)

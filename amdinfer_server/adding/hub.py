@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from amdinfer_server.adding.files import data_names
+from amdinfer_server.bundled import blaming
 from amdinfer_server.demo import weights
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError, require_extra
+from amdinfer_worker.onnx_serving.model_reader import data_files
 
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".ts", ".torchscript")
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
@@ -50,7 +51,9 @@ def fetch(name: str, filename: str | None, revision: str | None) -> Download:
         listed = list_repo_files(name, revision=revision)
     chosen = _choose(name, listed, filename)
     file = download(chosen)
-    for data in data_names(file):
+    with blaming(name):
+        data_names = data_files(file)
+    for data in data_names:
         download(posixpath.join(posixpath.dirname(chosen), data))
     return Download(file, _labels(download("config.json")) if "config.json" in listed else ())
 

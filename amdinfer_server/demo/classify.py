@@ -13,9 +13,11 @@ import numpy as np
 
 import shm
 from amdinfer_client import NativeClient, Server
-from amdinfer_server.demo.photos import SIDE, preprocess
+from amdinfer_server.demo.photos import preprocess
 from amdinfer_server.demo.resnet_graph import INPUT, OUTPUT
 from amdinfer_server.demo.weights import resnet50_labels, resnet50_onnx
+from amdinfer_server.progress import step
+from amdinfer_worker.media.imagenet import SIDE
 
 MODEL = "resnet50"
 
@@ -59,6 +61,10 @@ def running_classifier(transport: str) -> Iterator[Classifier]:
         # Named, the backend is ours even on a Triton that has NVIDIA's, and gets one instance.
         version.with_name("config.pbtxt").write_text('backend: "amdinfer_onnxruntime"\n')
         with Server() as server, NativeClient(server) as client:
-            server.setModelRepository(repository)
-            client.modelLoad(MODEL)
-            yield Classifier(client, transport)
+            with step("starting Triton"):
+                server.setModelRepository(repository)
+                client.serverLive()
+            with step("loading ResNet-50"):
+                client.modelLoad(MODEL)
+                classifier = Classifier(client, transport)
+            yield classifier

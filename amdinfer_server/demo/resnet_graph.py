@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from amdinfer_server.demo.photos import SIDE
+from amdinfer_worker.media.imagenet import SIDE
 
 INPUT = "pixel_values"
 OUTPUT = "logits"

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import fcntl
 import json
+import sys
 from pathlib import Path
 
-from amdinfer_server.cache import cache_folder
 from amdinfer_server.errors import ServerError, require_extra
+from amdinfer_server.progress import step
+from amdinfer_worker.loading.cache import resnet50_file
 
 HUB_NAME = "microsoft/resnet-50"
 
 
 def resnet50_onnx() -> Path:
     """Return the ONNX file, making it first if need be. `labels.txt` beside it names the classes."""
-    # The resnet50 workers look for it here too.
-    model = cache_folder() / "models" / "resnet50" / "model.onnx"
+    model = resnet50_file()
     if model.exists():
         return model
     require_extra("demo", "the demo", "huggingface_hub", "safetensors")
@@ -24,7 +25,10 @@ def resnet50_onnx() -> Path:
         with model.with_name(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not model.exists():
-                _convert(_download("config.json"), _download("model.safetensors"), model)
+                with step(f"downloading {HUB_NAME} (100 MB; this happens once)"):
+                    files = _download("config.json"), _download("model.safetensors")
+                with step("converting it to ONNX"):
+                    _convert(*files, model)
     except OSError as error:
         raise ServerError(
             f"cannot write {model}: {error}; set AMDINFER_CACHE_DIR to a folder with 110 MB free"
@@ -38,8 +42,10 @@ def resnet50_labels() -> list[str]:
 
 
 def _download(filename: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, utils
 
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
     try:
         return Path(hf_hub_download(HUB_NAME, filename))
     except Exception as error:  # The hub's errors have no common base, and vary with its HTTP library.

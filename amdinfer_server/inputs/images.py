@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from amdinfer_server.errors import InvalidRequest, require_extra
-from amdinfer_server.inputs.photos import IMAGENET_DEVIATION, IMAGENET_MEAN, read_photo
+from amdinfer_server.errors import InvalidRequest, NotFound, require_extra
+from amdinfer_worker import BadInput
+from amdinfer_worker.media import imagenet
+from amdinfer_worker.media.images import read_image
 from shm.tensors.spec import Tensor
 
 SCALES: dict[str, tuple[Any, ...]] = {
-    "imagenet": (IMAGENET_MEAN * 255, IMAGENET_DEVIATION * 255),
+    "imagenet": (imagenet.MEAN * 255, imagenet.DEVIATION * 255),
     "unit": (0, 255),
     "signed": (127.5, 127.5),
     "raw": (0, 1),
 }
 """What to subtract from a pixel, and what to divide it by."""
-_CROP = 224 / 256
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,7 @@ class ImageReader:
         require_extra("image", "reading an image", "PIL")
         layout = _layout(tensor, path)
         scale = self._scale(tensor, layout)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of sizes that the reader then refuses.
-            image = read_photo(path, full_size=layout.height < 0 or layout.width < 0)
+        image = read_photo(path, full_size=layout.height < 0 or layout.width < 0)
         image = image.convert("L") if layout.channels == 1 else image
         image = _resized(image, layout, crop=self.fit == "crop" if self.fit else scale == "imagenet")
         array = np.atleast_3d(np.asarray(image))
@@ -74,6 +72,23 @@ class ImageReader:
                 "assuming --pixels %s for '%s'; use what the model was trained on", scale, tensor.name
             )
         return scale
+
+
+def read_photo(path: Path, *, full_size: bool = False) -> Any:
+    """The photo as a viewer shows it: upright, RGB, and on white where it is transparent."""
+    from PIL import Image
+
+    if path.is_dir():
+        raise InvalidRequest(f"{path} is a folder; name the photos in it, as in {path}/*.jpg")
+    if not path.exists():
+        raise NotFound(f"there is no file {path}")
+    try:
+        image = read_image(path, enough=0 if full_size else 2048)
+    except BadInput as error:
+        raise InvalidRequest(f"cannot read {path}: {error}") from None
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _has_no_channel_axis(dims: tuple[int, ...]) -> bool:
@@ -112,9 +127,6 @@ def _resized(image: Any, layout: _Layout, crop: bool) -> Any:
         return image.resize((width, height), Image.Resampling.BICUBIC)
     if image.size == (width, height):
         return image
-    box = None
     if crop:
-        shrink = min(image.width / width, image.height / height) * _CROP
-        left, top = (image.width - width * shrink) / 2, (image.height - height * shrink) / 2
-        box = (left, top, image.width - left, image.height - top)
-    return image.resize((width, height), Image.Resampling.BICUBIC, box)
+        return imagenet.centre_crop(image, width, height)
+    return image.resize((width, height), Image.Resampling.BICUBIC)

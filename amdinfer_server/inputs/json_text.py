@@ -35,13 +35,12 @@ def parse_json(content: bytes, source: str) -> Any:
         return found
 
     try:
-        text = content.decode(json.detect_encoding(content))
-        if not text or text.isspace():
-            raise InvalidRequest(f"{source} is empty")
         try:
-            return json.loads(text, object_pairs_hook=without_repeats)
-        except json.JSONDecodeError:
-            tidy = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+            return json.loads(content, object_pairs_hook=without_repeats)
+        except json.JSONDecodeError as error:
+            if not error.doc.strip():
+                raise InvalidRequest(f"{source} is empty") from None
+            tidy = _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, error.doc))
             return json.loads(tidy, object_pairs_hook=without_repeats)
     except UnicodeDecodeError as error:
         raise InvalidRequest(

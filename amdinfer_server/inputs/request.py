@@ -13,9 +13,9 @@ import shm
 from amdinfer_client.admin import Signature, fit_shape
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs import hints
-from amdinfer_server.inputs.casting import as_type
 from amdinfer_server.inputs.images import ImageReader
 from amdinfer_server.inputs.values import ImageFile, read_value
+from shm.tensors.any_array import as_type
 from shm.tensors.spec import Tensor, describe
 
 _BGR_BACKENDS = ("amdinfer_invertimage", "amdinfer_resnet50")

@@ -6,6 +6,8 @@ import base64
 import binascii
 import io
 import warnings
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,6 +23,10 @@ IMAGE_INPUTS = (
 )
 # Some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+
+
+class Undecodable(BadInput):
+    """A file holds no image, or a damaged one."""
 
 
 def pixel_limit(settings: Settings) -> int:
@@ -39,33 +45,48 @@ def sent_as_text(inputs: Inputs) -> bool:
     return "image_text" in inputs
 
 
-def decode(text: np.ndarray, max_pixels: int) -> np.ndarray:
-    """Return the upright BGR pixels of a base64 file or data URL. Its header decides if it is too big."""
+def read_image(
+    source: Path | IO[bytes], max_pixels: int = MAX_PIXELS, *, enough: int = 0, formats: Any = None
+) -> Any:
+    """The upright Pillow image, with 8 bits a channel. The file's header decides if it is too big.
+
+    A JPEG may come at a fraction of its size, if its sides are then still `enough`.
+    """
     pillow, operations = require("PIL.Image"), require("PIL.ImageOps")
+    try:
+        # Pillow warns of sizes that check_size refuses.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with pillow.open(source, formats=formats) as file:
+                if enough:
+                    file.draft("RGB", (enough, enough))
+                check_size(file.width, file.height, max_pixels)
+                operations.exif_transpose(file, in_place=True)
+        if file.mode.startswith("I"):  # Pillow clips 16-bit grey to white instead of scaling it.
+            return pillow.fromarray((np.asarray(file) >> 8).astype(np.uint8))
+        return file
+    except BadInput:
+        raise
+    except pillow.DecompressionBombError:
+        raise BadInput(f"the image is huge; the limit is {max_pixels} pixels, so scale it down") from None
+    except pillow.UnidentifiedImageError:
+        raise Undecodable("it is not a photo that can be read; save it as JPEG or PNG") from None
+    except Exception as error:  # Each of Pillow's readers reports damage with errors of its own.
+        raise Undecodable(f"it is damaged or unreadable ({error})") from None
+
+
+def decode(text: np.ndarray, max_pixels: int) -> np.ndarray:
+    """Return the upright BGR pixels of a base64 file or data URL."""
     encoded = text.tobytes()
     if encoded.startswith(b"data:"):
         encoded = encoded.partition(b",")[2]
     try:
-        content = base64.b64decode(encoded)
+        image = read_image(io.BytesIO(base64.b64decode(encoded)), max_pixels, formats=_FORMATS)
     except binascii.Error as error:
         raise BadInput(f"Decoded image is empty: the text is not base64 ({error})") from None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of sizes that the next line refuses.
-            image = pillow.open(io.BytesIO(content), formats=_FORMATS)
-        check_size(image.width, image.height, max_pixels)
-        operations.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # Pillow clips 16-bit grey to white instead of scaling it.
-            image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image.convert("RGB"))[..., ::-1]
-    except BadInput:
-        raise
-    except pillow.DecompressionBombError:
-        raise BadInput(f"the image is far above the limit of {max_pixels} pixels; scale it down") from None
-    except pillow.UnidentifiedImageError:
-        raise BadInput(f"Decoded image is empty: send one of {', '.join(_FORMATS)}, in base64") from None
-    except Exception as error:  # Each of Pillow's readers reports damage with errors of its own.
-        raise BadInput(f"Decoded image is empty: the file is damaged ({error})") from None
+    except Undecodable as error:
+        raise BadInput(f"Decoded image is empty: {error}") from None
+    return np.asarray(image.convert("RGB"))[..., ::-1]
 
 
 def jpeg_base64(bgr: np.ndarray) -> bytes:

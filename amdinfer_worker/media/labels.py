@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import webencodings
+
 from amdinfer_worker import WorkerError
 
 MAX_LABELS_BYTES = 16 << 20
@@ -13,9 +15,8 @@ def read_labels(path: Path, classes: int) -> list[str]:
     """Read one label a line, in class order. Blank lines are skipped, and so are `#` comments."""
     if path.stat().st_size > MAX_LABELS_BYTES:
         raise WorkerError(f"the label file {path.name} is larger than the limit of {MAX_LABELS_BYTES} bytes")
-    content = path.read_bytes()
     try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise WorkerError(f"the label file {path.name} is not UTF-8 ({error}); save it as UTF-8") from None
     labels = [label for line in text.splitlines() if (label := line.strip())]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from amdinfer_worker import (
     Arrays,
     BadInput,
@@ -17,6 +19,7 @@ from amdinfer_worker import (
 )
 from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
 from amdinfer_worker.loading.extras import require
+from amdinfer_worker.media import imagenet
 
 _MAX_SIDE = 8192
 _DEFAULT_BATCH = 32
@@ -55,8 +58,8 @@ class Preprocess(Worker):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        mean = _three_numbers(settings, "mean", "0.485, 0.456, 0.406")
-        deviation = _three_numbers(settings, "std", "0.229, 0.224, 0.225")
+        mean = _three_numbers(settings, "mean", imagenet.MEAN)
+        deviation = _three_numbers(settings, "std", imagenet.DEVIATION)
         if 0 in deviation:
             raise WorkerError("the parameter 'std' divides the pixels, so it cannot hold 0")
         self._swap = settings.flag("bgr")
@@ -86,7 +89,8 @@ class Preprocess(Worker):
         return out
 
 
-def _three_numbers(settings: Settings, key: str, default: str) -> list[float]:
+def _three_numbers(settings: Settings, key: str, usual: np.ndarray) -> list[float]:
+    default = ", ".join(map(str, usual))
     text = settings.text(key, default)
     try:
         numbers = [float(word) for word in text.strip("[]() ").replace(",", " ").split()]

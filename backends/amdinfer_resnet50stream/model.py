@@ -12,10 +12,11 @@ from amdinfer_worker import Settings, triton_model
 from amdinfer_worker.loading.extras import require
 from amdinfer_worker.loading.files import existing_file
 from amdinfer_worker.loading.parameters import bounded
+from amdinfer_worker.media.imagenet import SIDE
 from amdinfer_worker.media.labels import read_labels
 from amdinfer_worker.media.video import Video
 from amdinfer_worker.media.video_worker import LabelledFrame, VideoWorker
-from amdinfer_worker.onnx_serving.classifier import SIDE, Classifier
+from amdinfer_worker.onnx_serving.classifier import Classifier
 
 _LINE_HEIGHT = 10
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -13,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from model_runtime._core import capi as _capi
-from model_runtime._core import dlpack as _dlpack
 from model_runtime._core.cuda import CudaArray
 from model_runtime._errors import InvalidTensorError
+from shm.tensors import dlpack
 
 Array = np.ndarray | CudaArray
 
@@ -103,14 +102,14 @@ def _from_cuda_interface(data: Any, interface: dict[str, Any]) -> CudaArray:
 
 
 def _from_dlpack(data: Any) -> Array:
-    export = _dlpack.export(data)
+    try:
+        export = dlpack.export(data)
+    except BufferError as error:
+        raise InvalidTensorError(str(error)) from error
+    if export.gpu is None:
+        return export.on_host()
     _require_contiguous(export.shape, export.strides, export.dtype.itemsize)
-    if export.gpu is not None:
-        return CudaArray(export.address, export.shape, export.dtype, export.gpu, export.writable, export)
-    nbytes = math.prod(export.shape) * export.dtype.itemsize
-    return (
-        at_address(export.address, nbytes, export.writable, export).view(export.dtype).reshape(export.shape)
-    )
+    return CudaArray(export.address, export.shape, export.dtype, export.gpu, export.writable, export)
 
 
 def _require_contiguous(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> None:
@@ -183,14 +182,14 @@ def _from_capsule(capsule: _capi.Capsule, nbytes: int | None) -> Array:
         if array is None:
             raise InvalidTensorError("its memory has been freed; keep the object that the capsule came from")
         return array
-    if b"dltensor" in (_capi.capsule_name(capsule) or b""):
+    if b"dltensor" in (dlpack.capsule_name(capsule) or b""):
         return _from_dlpack(SimpleNamespace(__dlpack__=lambda **_: _unused(capsule)))
     if nbytes is None or nbytes < 0:
         raise InvalidTensorError("a capsule from another library needs its size in bytes")
-    return at_address(_capi.capsule_address(capsule), nbytes, True, capsule).view(RawBytes)
+    return at_address(dlpack.capsule_address(capsule), nbytes, True, capsule).view(RawBytes)
 
 
 def _unused(capsule: _capi.Capsule) -> _capi.Capsule:
-    if _capi.capsule_name(capsule).startswith(b"used_"):
+    if dlpack.capsule_name(capsule).startswith(b"used_"):
         raise BufferError("the capsule has been consumed already")
     return capsule

@@ -8,17 +8,11 @@ import sys
 from ctypes import c_char_p, c_int, c_uint, c_void_p, py_object
 from typing import Any
 
+from shm.tensors.dlpack import c_function
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
-    # A prototype of our own, as other libraries set argtypes on the shared `ctypes.pythonapi` functions.
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-_new_capsule = _function("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
-_get_pointer = _function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
-_set_context = _function("PyCapsule_SetContext", c_int, py_object, c_void_p)
-capsule_name = _function("PyCapsule_GetName", c_char_p, py_object)
-capsule_context = _function("PyCapsule_GetContext", c_void_p, py_object)
+_new_capsule = c_function("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
+_set_context = c_function("PyCapsule_SetContext", c_int, py_object, c_void_p)
+capsule_context = c_function("PyCapsule_GetContext", c_void_p, py_object)
 
 Capsule = Any
 CAPSULE_TYPE = type(_new_capsule(1, None, None))
@@ -30,13 +24,9 @@ def make_capsule(address: int, context: int) -> Capsule:
     return capsule
 
 
-def capsule_address(capsule: Capsule) -> int:
-    return int(_get_pointer(capsule, capsule_name(capsule)))
-
-
 def _base_that_calls_dunder_buffer() -> type:
     """Make a base class through which `__buffer__` works before Python 3.12."""
-    get_buffer = _function("PyObject_GetBuffer", c_int, py_object, c_void_p, c_int)
+    get_buffer = c_function("PyObject_GetBuffer", c_int, py_object, c_void_p, c_int)
 
     @ctypes.PYFUNCTYPE(c_int, py_object, c_void_p, c_int)
     def export(exporter: Any, view: int, flags: int) -> int:
@@ -64,7 +54,7 @@ def _base_that_calls_dunder_buffer() -> type:
     bf_getbuffer, may_be_subclassed = 1, 1 << 10
     slots = (Slot * 2)(Slot(bf_getbuffer, ctypes.cast(export, c_void_p)))
     spec = Spec(b"model_runtime.BufferExporter", object.__basicsize__, 0, may_be_subclassed, slots)
-    base = _function("PyType_FromSpec", py_object, ctypes.POINTER(Spec))(spec)
+    base = c_function("PyType_FromSpec", py_object, ctypes.POINTER(Spec))(spec)
     base._kept_alive = (export, spec)
     return base  # type: ignore[no-any-return,unused-ignore]
 

@@ -25,6 +25,16 @@ _TYPE_TENSOR, _TYPE_ELEMENT, _TYPE_SHAPE = 1, 1, 2
 _TYPES_NOT_TENSORS = (4, 5, 8, 9)  # sequence, map, sparse tensor, optional
 _SHAPE_AXIS, _AXIS_SIZE, _AXIS_NAME = 1, 1, 2
 
+_HOLDS = {
+    "model": {_MODEL_GRAPH: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", _GRAPH_INITIALIZER: "tensor", _GRAPH_SPARSE_INITIALIZER: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {_SPARSE_VALUES: "tensor", 2: "tensor"},
+}
+"""For each kind of message, the fields under which a tensor may lie."""
+
 _FIRST_IR_WITH_OVERRIDABLE_WEIGHTS = 4
 _POPEF_ADVICE = (
     "A PopEF file holds code compiled for an IPU, which cannot run here or be converted back. Pass the "
@@ -86,8 +96,9 @@ class _Message:
         start, end = self._spans.get(field, [(0, 0)])[-1]
         return self._data[start:end].decode()
 
-    def children(self, field: int) -> Iterator[_Message]:
-        return (_Message(self._data, *span) for span in self._spans.get(field, ()))
+    def children(self, field: int, holding: bytes = b"") -> Iterator[_Message]:
+        spans = self._spans.get(field, ())
+        return (_Message(self._data, *span) for span in spans if self._data.find(holding, *span) >= 0)
 
     def child(self, field: int) -> _Message | None:
         return next(self.children(field), None)
@@ -108,7 +119,7 @@ def read_declared(source: Path | bytes) -> Declared:
         raise ModelFileError(f"cannot read {label}: {error.strerror}{advice}") from error
     except _Undeclared as error:
         raise ModelFileError(f"{label} gives no element type for '{error}'; export it again") from None
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, RecursionError) as error:
         raise ModelFileError(f"{label} is not an ONNX model. {_advice(source)}") from error
 
 
@@ -165,13 +176,21 @@ def _parse(data: bytes | mmap.mmap) -> Declared:
     outputs = {spec.name: spec for spec in map(_spec, graph.children(_GRAPH_OUTPUT))}
     if not outputs:
         raise ValueError("no outputs")
-    data_files = frozenset(
-        os.path.normpath(entry.text(_ENTRY_VALUE))
-        for tensor in stored
-        for entry in tensor.children(_TENSOR_EXTERNAL_DATA)
-        if entry.text(_ENTRY_KEY) == "location"
-    )
-    return Declared(tuple(inputs), tuple(weights), tuple(outputs.values()), data_files)
+    return Declared(tuple(inputs), tuple(weights), tuple(outputs.values()), frozenset(_data_files(model)))
+
+
+def _data_files(message: _Message, kind: str = "model") -> Iterator[str]:
+    """Tensors lie at any depth: in constants, subgraphs and functions as well as among the weights."""
+    if kind == "tensor":
+        entries = message.children(_TENSOR_EXTERNAL_DATA)
+        yield from (
+            os.path.normpath(e.text(_ENTRY_VALUE)) for e in entries if e.text(_ENTRY_KEY) == "location"
+        )
+        return
+    for field, inner in _HOLDS[kind].items():
+        # Searching a node is quicker than parsing it, but a weight's bytes are best left unread.
+        for child in message.children(field, b"location" if inner == "node" else b""):
+            yield from _data_files(child, inner)
 
 
 def _spec(value: _Message) -> TensorSpec:

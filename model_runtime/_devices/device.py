@@ -17,6 +17,7 @@ from model_runtime._devices.options import (
     OptionFlags,
 )
 from model_runtime._errors import DeviceUnavailableError, StateError
+from shm import forks
 
 NOT_AN_IPU = -1
 
@@ -43,6 +44,8 @@ class Device:
         self.ordinal = units[0].ordinal
         """The device's number among those of its kind, as CUDA counts them."""
         self.attached = False
+        self._lost_to_fork = False
+        forks.watch(self)
 
     def attach(self) -> None:
         """Take the device again, waiting as was asked when it was first got."""
@@ -61,9 +64,20 @@ class Device:
         return True
 
     def detach(self) -> None:
-        self.attached = False
+        self.attached = self._lost_to_fork = False
         while self._leases:
             self._leases.pop().release()
+
+    def reset_in_child(self) -> None:
+        """A forked child shares its parent's locks, and would keep them after the parent's death."""
+        if self._leases:
+            self.detach()
+            self._lost_to_fork = True
+
+    def _regain(self) -> None:
+        """Before a run on a detached device. A child takes a lease of its own, if that is free."""
+        if not (self._lost_to_fork and self._try_attach()):
+            raise StateError(f"{self!r} has been detached; attach it again to run this model")
 
     def getId(self) -> int:
         return self._units[0].id
@@ -85,10 +99,6 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device(id={self.getId()}, {self.kind}:{self.ordinal}, attached={self.attached})"
-
-
-def detached_error(device: Device) -> StateError:
-    return StateError(f"{device!r} has been detached; attach it again to run this model")
 
 
 class ReplicaIdToDevice(dict[int, Device]):

@@ -19,10 +19,6 @@ class Lease:
     def __init__(self, file: io.FileIO) -> None:
         self.release = weakref.finalize(self, file.close)
         self.release.atexit = False  # Requests may still be finishing; the kernel unlocks at exit.
-        _held.add(self)
-
-
-_held: weakref.WeakSet[Lease] = weakref.WeakSet()
 
 
 def try_lease(device_key: str, *, exclusive: bool) -> Lease | None:
@@ -51,12 +47,3 @@ def _open_for_all_users(path: Path) -> int:
         return os.open(path, flags)  # In a sticky folder, O_CREAT is refused on another user's file.
     os.fchmod(descriptor, 0o644)
     return descriptor
-
-
-def _drop_inherited() -> None:
-    """A forked child shares its parent's locks, and would keep them after the parent's death."""
-    for lease in list(_held):
-        lease.release()
-
-
-os.register_at_fork(after_in_child=_drop_inherited)

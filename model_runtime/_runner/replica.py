@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from model_runtime._core.arrays import Array
 from model_runtime._core.contract import Feeds, Targets
-from model_runtime._devices.device import Device, detached_error, shared_device
+from model_runtime._devices.device import Device, shared_device
 from model_runtime._devices.engine import Engine
 from model_runtime._errors import DeviceFaultError, StateError
 from model_runtime._runner.config import ModelRunnerConfig
@@ -38,7 +38,7 @@ class Replica:
     def run(self, feeds: Feeds, targets: Targets) -> dict[str, Array]:
         engine = self._engine or self._load()
         if not self.device.attached:
-            raise detached_error(self.device)
+            self.device._regain()
         try:
             if self._turn is None:
                 return engine.run(feeds, targets)

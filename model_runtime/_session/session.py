@@ -11,7 +11,7 @@ from model_runtime._core.arrays import Array
 from model_runtime._core.capi import Capsule
 from model_runtime._core.contract import Contract, snapshot
 from model_runtime._core.durations import Duration
-from model_runtime._devices.device import Device, detached_error, shared_device
+from model_runtime._devices.device import Device, shared_device
 from model_runtime._devices.engine import Engine
 from model_runtime._errors import ExecutionError, StateError, warn_changed_ipu_options
 from model_runtime._session.config import HandlerType, LaunchPolicy, SessionConfig
@@ -226,7 +226,7 @@ class Session:
             if self._stopped or self._engine is None:
                 raise StateError("this session has been stopped; call reload to run it again")
             if not self._device.attached:
-                raise detached_error(self._device)
+                self._device._regain()
             try:
                 for program in programs:
                     self._run(program, self._engine)

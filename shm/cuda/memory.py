@@ -24,6 +24,7 @@ from shm.link import owner
 from shm.memory import exports
 from shm.memory.pool import Block, Pool
 from shm.protocol.handshake import Kind, Notice
+from shm.tensors import any_array
 
 ARENA_BYTES = 64 << 20
 SPARE_BYTES = 1 << 30
@@ -100,11 +101,8 @@ def trim() -> None:
 
 
 def as_cupy(value: Any) -> Any:
-    """A CuPy array over the same memory. DLPack makes CuPy's stream wait for the producer's."""
-    gpu_uuids()
-    if isinstance(value, cupy.ndarray):
-        return value
-    return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+    gpu_uuids()  # Says what is wrong, if CUDA cannot be used.
+    return any_array.as_cupy(value)
 
 
 def locate(array: Any) -> tuple[int, int] | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shm.wrappers.arrays import import_cupy, on_host
+from shm.tensors.any_array import import_cupy, on_host
 from shm.wrappers.buffer import Buffer
 
 # An IPC handle exposes the driver's whole block, so a smaller size would share it with other data.

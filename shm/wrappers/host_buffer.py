@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shm.memory.named import NamedRegion
-from shm.wrappers.arrays import on_host
+from shm.tensors.any_array import on_host
 from shm.wrappers.buffer import Buffer
 
 

@@ -8,6 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from shm.tensors.any_array import as_array
 from shm.tensors.dtypes import BY_TRITON_NAME
 from shm.wrappers.triton_client import DeclaredTensor, ModelInfo, TritonClient
 
@@ -72,16 +75,25 @@ def config_for(
     names = [tensor.name for tensor in (*info.inputs, *info.outputs)]
     if unknown := [name for name in shapes if name not in names]:
         raise ValueError(f"`shapes` names '{unknown[0]}', but the model's tensors are {', '.join(names)}")
-    config: dict[str, TritonInOut] = {}
-    for tensors, mapping in ((info.inputs, input_mapping), (info.outputs, output_mapping)):
-        for tensor in tensors:
-            shape = _largest_shape(tensor, rows, shapes.get(tensor.name))
-            dtype = BY_TRITON_NAME.get(tensor.datatype)
-            nbytes = 0 if dtype is None or -1 in shape else math.prod(shape) * dtype.itemsize
-            mapped = mapping.get(tensor.name, tensor.name)
-            # An output with an input's name gets no room of its own.
-            config.setdefault(tensor.name, TritonInOut(tensor.name, nbytes, tensor.datatype, shape, mapped))
-    return config
+    config = {tensor.name: room_for(tensor, rows, shapes, input_mapping) for tensor in info.inputs}
+    # An output with an input's name gets no room of its own.
+    outputs = (tensor for tensor in info.outputs if tensor.name not in config)
+    return config | {tensor.name: room_for(tensor, rows, shapes, output_mapping) for tensor in outputs}
+
+
+def room_for(
+    tensor: DeclaredTensor, rows: int, shapes: Mapping[str, Sequence[int]], mapping: Mapping[str, str]
+) -> TritonInOut:
+    shape = _largest_shape(tensor, rows, shapes.get(tensor.name))
+    dtype = BY_TRITON_NAME.get(tensor.datatype)
+    nbytes = 0 if dtype is None or -1 in shape else math.prod(shape) * dtype.itemsize
+    return TritonInOut(tensor.name, nbytes, tensor.datatype, shape, mapping.get(tensor.name, tensor.name))
+
+
+def array_for(tensor: TritonInOut, data: Any) -> Any:
+    if tensor.datatype == "BYTES":
+        return np.asarray(data, dtype=object)
+    return as_array(data, BY_TRITON_NAME.get(tensor.datatype, np.uint8), [-1, *tensor.shape[1:]])
 
 
 def _largest_shape(tensor: DeclaredTensor, rows: int, given: Sequence[int] | None) -> list[int]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from shm.wrappers.arrays import array_for, import_cupy
+from shm.tensors.any_array import import_cupy
 from shm.wrappers.devices import BufferFactory, buffer_factory
-from shm.wrappers.inout import config_for, row_limit
+from shm.wrappers.inout import array_for, config_for, room_for, row_limit
 from shm.wrappers.pool import DEFAULT_SIZE, ResourcePool
 from shm.wrappers.triton_client import TritonClient
 from shm.wrappers.wrapper import DEFAULT_TIMEOUT, InputWrapper, ShmInputWrapper
@@ -42,12 +41,12 @@ class PooledModel:
         info = TritonClient(client).describe(model_name)
         self.model_name = model_name
         self.max_batch_size = row_limit(info, model_name, max_batch_size)
-        config = config_for(info, self.max_batch_size, shapes or {}, input_mapping or {}, {})
-        renamed = output_mapping or {}
+        shapes, rows = shapes or {}, self.max_batch_size
+        config = config_for(info, rows, shapes, input_mapping or {}, output_mapping or {})
         self.inputs = {t.name: config[t.name] for t in info.inputs}
-        self.outputs = {
-            t.name: replace(config[t.name], mapped_name=renamed.get(t.name, t.name)) for t in info.outputs
-        }
+        # For a name that both sides have, `config` and `shapes` speak of the input.
+        shapes = {name: shape for name, shape in shapes.items() if name not in self.inputs}
+        self.outputs = {t.name: room_for(t, rows, shapes, output_mapping or {}) for t in info.outputs}
         if len({tensor.mapped_name for tensor in self.outputs.values()}) < len(self.outputs):
             raise ValueError(f"output_mapping gives two outputs of '{model_name}' the same name")
         self._force, self._timeout = force_convert_inputs, timeout

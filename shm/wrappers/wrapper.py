@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from shm.tensors.any_array import import_cupy, on_host
 from shm.tensors.dtypes import BY_TRITON_NAME
-from shm.wrappers.arrays import array_for, import_cupy, on_host
 from shm.wrappers.buffer import Buffer
 from shm.wrappers.conversion import check_conversion
 from shm.wrappers.devices import BufferFactory, buffer_factory
 from shm.wrappers.host_buffer import HostBuffer
-from shm.wrappers.inout import TritonInOut, lay_out
+from shm.wrappers.inout import TritonInOut, array_for, lay_out
 from shm.wrappers.registration import Registration
 from shm.wrappers.triton_client import ModelInfo, TritonClient
 

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from amdinfer_onnxruntime.model import OnnxWorker
 
@@ -86,6 +87,25 @@ def test_weights_may_not_lie_outside_the_models_folder(tmp_path):
     model.write_bytes(model.read_bytes().replace(b"weights.bin", b"../outs.bin"))
     with pytest.raises(WorkerError, match=r"outside its folder.*outs\.bin"):
         OnnxWorker(settings(model.parent))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = Constant<value = float[1] {1}>() y = Add(x, c)",
+        """go = Constant<value_int = 1>() on = Cast<to = 9>(go) y = If(on) <
+            then_branch = a () => (float[n] p) { c = Constant<value = float[1] {1}>() p = Add(x, c) },
+            else_branch = b () => (float[n] q) { q = Neg(x) }>""",
+    ],
+)
+def test_data_files_are_found_in_constants_and_subgraphs_too(tmp_path, nodes):
+    model = onnx.load(file := write_onnx(tmp_path, f"(float[n] x) => (float[n] y) {{ {nodes} }}"))
+    last = model.graph.node[-1]
+    graph = last.attribute[0].g if last.op_type == "If" else model.graph
+    graph.node[0].attribute[0].t.external_data.add(key="location", value="../secret")
+    file.write_bytes(model.SerializeToString())
+    with pytest.raises(WorkerError, match=r"outside its folder.*secret"):
+        OnnxWorker.declare(settings(tmp_path))
 
 
 def test_an_output_that_cannot_travel_may_be_left_out_of_the_config(tmp_path):

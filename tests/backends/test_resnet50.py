@@ -6,9 +6,9 @@ import pytest
 from amdinfer_resnet50.model import ResNet50
 from amdinfer_resnet50stream.model import ResNet50Stream
 
-from amdinfer_server.cache import cache_folder
 from amdinfer_server.demo import resnet50_labels, sample_photos
 from amdinfer_worker import BadInput, WorkerError
+from amdinfer_worker.loading.cache import cache_folder
 from tests.support.media import bgr_of, photo_video
 from tests.support.models import resnet50_onnx
 from tests.support.onnx_models import DOUBLE, write_onnx

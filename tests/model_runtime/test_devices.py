@@ -1,8 +1,8 @@
 import subprocess
 import sys
-import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +13,15 @@ pytestmark = pytest.mark.skipif("cuda" in mr.available_providers(), reason="coun
 SOON = timedelta(milliseconds=5)
 X = {"x": np.float32([[1, 2]])}
 manager = mr.DeviceManager()
+
+
+@pytest.fixture
+def on_first_pause(monkeypatch):
+    """Acts when a wait for a device pauses, which shows that it did wait."""
+    return lambda action: monkeypatch.setattr(
+        "model_runtime._devices.device.time",
+        SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: action()),
+    )
 
 
 def test_leases_are_exclusive_until_detached_or_dropped(negate):
@@ -52,9 +61,9 @@ def test_wait_with_timeout_gives_up_on_time_whatever_the_pause():
 
 
 @pytest.mark.parametrize("strategy, seconds", [("WAIT_WITH_TIMEOUT", 600), ("WAIT_FOREVER", 0)])
-def test_waiting_gets_a_device_once_it_is_free(negate, strategy, seconds):
+def test_waiting_gets_a_device_once_it_is_free(negate, strategy, seconds, on_first_pause):
     wait = mr.DeviceWaitConfig(mr.DeviceWaitStrategy[strategy], timedelta(seconds=seconds), SOON)
-    threading.Timer(0.05, manager.getDevice(2).detach).start()
+    on_first_pause(manager.getDevice(2).detach)
     assert manager.getDevice(mr.popef.Model(negate), wait).attached
 
 
@@ -93,7 +102,28 @@ def test_a_lease_holds_across_processes_and_dies_with_its_holder_not_its_child()
         assert holder.communicate("this\n")[0] == "child lived to read this\n"
 
 
-def test_runners_share_a_device_but_respect_leases(negate):
+FORKER = """
+import os, sys, numpy, model_runtime as mr
+mine = mr.DeviceManager().getSpecificDevice(0)
+runner = mr.ModelRunner(bytes.fromhex(sys.argv[1]), mr.ModelRunnerConfig(onnx=mr.OnnxOptions(threads=1)))
+if os.fork() == 0:
+    print(mine.attached, runner.execute({"x": numpy.float32([[1, 2]])})["y"].tolist())
+    try:
+        mine.attach()
+    except mr.DeviceUnavailableError:
+        print("in use", flush=True)
+    os._exit(0)
+os.wait()
+print(mine.attached)
+"""
+
+
+def test_a_forked_child_knows_that_it_holds_no_lease(negate):
+    printed = subprocess.check_output([sys.executable, "-W", "ignore", "-c", FORKER, negate.hex()], text=True)
+    assert printed == "False [[-1.0, -2.0]]\nin use\nTrue\n"
+
+
+def test_runners_share_a_device_but_respect_leases(negate, on_first_pause):
     runners = [mr.ModelRunner(negate) for _ in range(3)]
     assert manager.tryGetDevice(2) is None
     for runner in runners:
@@ -109,7 +139,7 @@ def test_runners_share_a_device_but_respect_leases(negate):
 
     config = mr.ModelRunnerConfig()
     config.device_wait_config = mr.DeviceWaitConfig(mr.DeviceWaitStrategy.WAIT_FOREVER, sleepTime=SOON)
-    threading.Timer(0.05, held.detach).start()
+    on_first_pause(held.detach)
     assert mr.ModelRunner(negate, config).execute(X)["y"].tolist() == [[-1, -2]]
 
 

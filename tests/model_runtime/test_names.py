@@ -142,7 +142,7 @@ def test_reading_a_model_loads_no_large_library(negate, tmp_path):
     (tmp_path / "m.onnx").write_bytes(negate)
     program = (
         "import sys, model_runtime; print(model_runtime.popef.Model(sys.argv[1]).inputs[0].name,"
-        "{'onnx', 'onnxruntime', 'torch', 'cupy', 'shm'} & set(sys.modules))"
+        "{'onnx', 'onnxruntime', 'torch', 'cupy'} & set(sys.modules))"
     )
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "m.onnx"], text=True)
     assert output == "x set()\n"

@@ -44,9 +44,6 @@ def run(args: argparse.Namespace) -> int:
     photos = args.photos or sample_photos()
     if missing := [str(photo) for photo in photos if not photo.exists()]:
         raise NotFound(f"there is no file {', '.join(missing)}")
-    resnet50_onnx()  # Any download comes before the news of the start.
-
-    log.info("starting Triton with ResNet-50")
     status = 0
     with running_classifier(args.transport) as classifier:
         for photo in photos:

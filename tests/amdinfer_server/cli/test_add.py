@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import pytest
 
-from amdinfer_server.adding import files
 from amdinfer_server.repository.folders import list_models
+from amdinfer_worker.onnx_serving.model_reader import data_files
 from model_runtime import ModelRunner
 from tests.support.framework_models import save_script
 from tests.support.onnx_models import DOUBLE, write_onnx
@@ -219,7 +219,7 @@ def test_a_hugging_face_name(amdinfer):
     added = amdinfer("add", name, "--file", "onnx/model_quantized.onnx", "--json").json
     assert added["name"] == "all-MiniLM-L6-v2" and added["outputs"][0]["shape"] == [-1, -1, 384]
     model = REPOSITORY / added["name"] / "1/model.onnx"
-    assert not model.is_symlink() and files.data_names(model) == []
+    assert not model.is_symlink() and data_files(model) == []
     wrong = amdinfer("add", name, "-n", "other", "--file", "absent.onnx")
     assert wrong.status == 2 and "onnx/model.onnx" in wrong.err
     assert "optimum-cli export onnx" in amdinfer("add", "google/vit-base-patch16-224").err

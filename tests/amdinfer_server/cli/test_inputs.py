@@ -265,7 +265,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
     name = saved(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""), "big.png")
-    with pytest.raises(InvalidRequest, match="more than 67108864 pixels"):
+    with pytest.raises(InvalidRequest, match="the limit is 67108864 pixels"):
         read((Tensor("image", "uint8", [-1, -1, 3]),), name)
 
 

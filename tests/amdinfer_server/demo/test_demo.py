@@ -31,6 +31,7 @@ def test_the_sample_photos_get_the_reference_labels_through_shared_memory():
     headings = re.findall(
         r"^(\S+)  \(transport: (?:lane|reference), [\d.]+ ms\)$", result.stdout, re.MULTILINE
     )
+    assert re.search("starting Triton\n.*loading ResNet-50\n", result.stderr, re.DOTALL)
     assert headings == list(reference.TOP_3)
     printed = re.findall(r"^ +([\d.]+)%  (.+)$", result.stdout, re.MULTILINE)
     expected = [entry for entries in reference.TOP_3.values() for entry in entries]
@@ -45,7 +46,7 @@ def test_one_bad_photo_does_not_stop_the_others(tmp_path):
     photo = shutil.copy(sample_photos()[1], tmp_path / "mon café.png")
     result = demo(tmp_path / "notes.jpg", photo, "--top=1", "--transport=reference")
     assert result.returncode == 2
-    assert "notes.jpg is not a photo" in result.stderr
+    assert "notes.jpg: it is not a photo" in result.stderr
     assert re.fullmatch(
         r".*mon café\.png  \(transport: reference, .*\)\n  100\.0%  espresso\n", result.stdout
     )

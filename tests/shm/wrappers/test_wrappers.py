@@ -4,6 +4,7 @@ import gc
 import logging
 import mmap
 import queue
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ from shm.wrappers import (
     TritonInOut,
 )
 from tests.support.buffers import memory_of, to_host
-from tests.support.plain_models import write_plain_models
+from tests.support.plain_models import tensors, write_plain_models
 from tests.support.triton import RunningServer, free_port, wait_until
 from tests.support.xrt import open_device
 
@@ -40,6 +41,9 @@ def server(tmp_path_factory):
     repository = write_plain_models(tmp_path_factory.mktemp("repository"))
     (repository / "echo/1").mkdir(parents=True)
     (repository / "echo/config.pbtxt").write_text('backend: "amdinfer_echo"')
+    shutil.copytree(repository / "unbatched", repository / "namesake")
+    namesakes = tensors("input", ("same", "INT32", [2])) + tensors("output", ("same", "INT32", [-1]))
+    (repository / "namesake/config.pbtxt").write_text(f'backend: "python"\n{namesakes}')
     with RunningServer(repository) as server:
         yield server
 
@@ -303,6 +307,7 @@ def test_defect_3_a_dropped_wrapper_is_unregistered_once_its_inputs_are_gone(grp
     assert_equal(grpc.infer("batched", [built]).as_numpy("x_out"), X)
     del built
     gc.collect(0)
+    assert len(regions(grpc)) == 1  # The collector may run on any thread, so it makes no call.
     with wrapper_for(grpc) as wrapper:
         assert regions(grpc) == {wrapper.region_name}
 
@@ -421,6 +426,13 @@ def test_defect_11_mappings_stay_with_their_model(grpc):
         assert list(plain.infer({"x": X})) == ["x_out"]
         with pytest.raises(KeyError, match=r"takes x, .* but got features"):
             plain.infer({"features": X})
+
+
+def test_an_output_with_an_inputs_name_is_described_as_itself(grpc):
+    with PooledModel(grpc, "namesake", input_mapping={"same": "in"}, output_mapping={"same": "out"}) as model:
+        assert model.inputs == {"same": TritonInOut("same", 8, "INT32", [2], "in")}
+        assert model.outputs == {"same": TritonInOut("same", 0, "INT32", [-1], "out")}
+        assert_equal(model.infer({"in": np.int32([4, 5])})["out"], np.int32([4, 5]))
 
 
 def test_defect_12_a_model_that_does_not_batch(client):

@@ -8,25 +8,35 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from model_runtime._core.capi import capsule_address, capsule_name
-from model_runtime._core.tensor_spec import DataType, popefTypeToNumpyDType
-from model_runtime._errors import InvalidTensorError
-
-_HOST_DEVICES = (1, 3)  # plain and pinned
-_CUDA_DEVICES = (2, 13)  # plain and managed
+HOST_DEVICES = (1, 3)  # plain and pinned
+CUDA_DEVICES = (2, 13)  # plain and managed
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _ML_DTYPES = {
-    4: DataType.BF16,
-    10: DataType.F8E4M3FN,
-    11: DataType.F8143,
-    12: DataType.F8E5M2,
-    13: DataType.F8152,
+    4: "bfloat16",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
 }
 _READ_ONLY, _COPIED = 1, 2
+
+
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    # A prototype of our own, as other libraries set argtypes on the shared `ctypes.pythonapi` functions.
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+capsule_name = c_function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+_get_pointer = c_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+
+
+def capsule_address(capsule: Any) -> int:
+    return int(_get_pointer(capsule, capsule_name(capsule)))
 
 
 class _Tensor(ctypes.Structure):
@@ -66,6 +76,18 @@ class Export:
     capsule: Any
     """Left unconsumed, so that dropping it gives the memory back to its producer."""
 
+    def on_host(self) -> np.ndarray:
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        interface = {
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",  # The interface has no name for bfloat16 or float8.
+            "data": (self.address, not self.writable),
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(self.dtype)
+
 
 def export(producer: Any) -> Export:
     try:
@@ -74,15 +96,15 @@ def export(producer: Any) -> Export:
         except TypeError:
             capsule = producer.__dlpack__()
     except (BufferError, RuntimeError) as error:
-        raise InvalidTensorError(f"it cannot be exported through DLPack: {error}") from error
+        raise BufferError(f"it cannot be exported through DLPack: {error}") from error
 
     if capsule_name(capsule) == b"dltensor_versioned":
         managed = _VersionedTensor.from_address(capsule_address(capsule))
         tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
     else:
         tensor, writable = _Tensor.from_address(capsule_address(capsule)), True
-    if tensor.device_type not in _HOST_DEVICES + _CUDA_DEVICES:
-        raise InvalidTensorError(f"it is on DLPack device type {tensor.device_type}; use host or CUDA memory")
+    if tensor.device_type not in HOST_DEVICES + CUDA_DEVICES:
+        raise BufferError(f"it is on DLPack device type {tensor.device_type}; use host or CUDA memory")
     dtype = _dtype(tensor)
     strides = tensor.strides[: tensor.ndim] if tensor.strides else None
     return Export(
@@ -90,7 +112,7 @@ def export(producer: Any) -> Export:
         shape=tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
         strides=None if strides is None else tuple(stride * dtype.itemsize for stride in strides),
         dtype=dtype,
-        gpu=tensor.device_id if tensor.device_type in _CUDA_DEVICES else None,
+        gpu=tensor.device_id if tensor.device_type in CUDA_DEVICES else None,
         writable=writable,
         capsule=capsule,
     )
@@ -98,7 +120,9 @@ def export(producer: Any) -> Export:
 
 def _dtype(tensor: _Tensor) -> np.dtype:
     if tensor.lanes == 1 and tensor.code in _ML_DTYPES:
-        return popefTypeToNumpyDType(_ML_DTYPES[tensor.code])
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, _ML_DTYPES[tensor.code]))
     if tensor.lanes == 1 and tensor.code in _KINDS and tensor.bits % 8 == 0:
         return np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}")
-    raise InvalidTensorError(f"its DLPack type (code {tensor.code}, {tensor.bits} bits) cannot be used")
+    raise BufferError(f"its DLPack type (code {tensor.code}, {tensor.bits} bits) cannot be used")
