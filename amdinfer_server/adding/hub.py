@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import posixpath
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from amdinfer_server.bundled import blaming
 from amdinfer_server.demo import weights
-from amdinfer_server.errors import InvalidRequest, NotFound, ServerError, require_extra
+from amdinfer_server.downloads import asking_hub, hub_file
+from amdinfer_server.errors import InvalidRequest, require_extra
+from amdinfer_server.inputs.labels import labels_in_json
 from amdinfer_worker.onnx_serving.model_reader import data_files
 
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".ts", ".torchscript")
@@ -35,27 +34,18 @@ def is_name(source: str) -> bool:
 
 def fetch(name: str, filename: str | None, revision: str | None) -> Download:
     require_extra("hub", f"there is no file {name} here, and asking Hugging Face", "huggingface_hub")
-    from huggingface_hub import hf_hub_download, list_repo_files, utils
-
-    if not sys.stderr.isatty():
-        utils.disable_progress_bars()
     if name.lower() == weights.HUB_NAME and not (filename or revision):
         # It has no ONNX file, but the demo builds one from its weights.
         return Download(weights.resnet50_onnx(), weights.resnet50_labels(), "imagenet")
-
-    def download(path: str) -> Path:
-        with _asking(name):
-            return Path(hf_hub_download(name, path, revision=revision))
-
-    with _asking(name):
-        listed = list_repo_files(name, revision=revision)
+    with asking_hub(name, name) as hub:
+        listed = hub.list_repo_files(name, revision=revision)
     chosen = _choose(name, listed, filename)
-    file = download(chosen)
+    file = hub_file(name, chosen, revision)
     with blaming(name):
         data_names = data_files(file)
     for data in data_names:
-        download(posixpath.join(posixpath.dirname(chosen), data))
-    return Download(file, _labels(download("config.json")) if "config.json" in listed else ())
+        hub_file(name, posixpath.join(posixpath.dirname(chosen), data), revision)
+    return Download(file, _labels(hub_file(name, "config.json", revision)) if "config.json" in listed else ())
 
 
 def _choose(name: str, listed: Sequence[str], filename: str | None) -> str:
@@ -76,24 +66,6 @@ def _choose(name: str, listed: Sequence[str], filename: str | None) -> str:
 
 def _labels(config: Path) -> list[str]:
     try:
-        by_index = json.loads(config.read_bytes())["id2label"]
-        return [str(by_index[str(index)]) for index in range(len(by_index))]
-    except (ValueError, KeyError, TypeError):
+        return labels_in_json(config)
+    except InvalidRequest:
         return []
-
-
-@contextmanager
-def _asking(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub's errors have no common base, and vary with its HTTP library.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            raise NotFound(
-                f"there is no file {name} here, and Hugging Face has no such model or revision for you "
-                f"(HTTP {status}); check the spelling, or set HF_TOKEN if it is private or gated"
-            ) from error
-        raise ServerError(
-            f"cannot fetch {name} from Hugging Face; "
-            f"check the network, or set HF_ENDPOINT to a mirror ({error})"
-        ) from error

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import fcntl
 import json
-import sys
 from pathlib import Path
 
+from amdinfer_server.downloads import hub_file
 from amdinfer_server.errors import ServerError, require_extra
+from amdinfer_server.inputs.labels import labels_in_json
 from amdinfer_server.progress import step
 from amdinfer_worker.loading.cache import resnet50_file
 
@@ -26,9 +27,11 @@ def resnet50_onnx() -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not model.exists():
                 with step(f"downloading {HUB_NAME} (100 MB; this happens once)"):
-                    files = _download("config.json"), _download("model.safetensors")
+                    config, weights = (
+                        hub_file(HUB_NAME, name) for name in ("config.json", "model.safetensors")
+                    )
                 with step("converting it to ONNX"):
-                    _convert(*files, model)
+                    _convert(config, weights, model)
     except OSError as error:
         raise ServerError(
             f"cannot write {model}: {error}; set AMDINFER_CACHE_DIR to a folder with 110 MB free"
@@ -41,27 +44,12 @@ def resnet50_labels() -> list[str]:
     return resnet50_onnx().with_name("labels.txt").read_text(encoding="utf-8").splitlines()
 
 
-def _download(filename: str) -> Path:
-    from huggingface_hub import hf_hub_download, utils
-
-    if not sys.stderr.isatty():
-        utils.disable_progress_bars()
-    try:
-        return Path(hf_hub_download(HUB_NAME, filename))
-    except Exception as error:  # The hub's errors have no common base, and vary with its HTTP library.
-        raise ServerError(
-            f"cannot download {filename} of {HUB_NAME} from Hugging Face; "
-            f"check the network, or set HF_ENDPOINT to a mirror ({error})"
-        ) from error
-
-
 def _convert(config_file: Path, weights_file: Path, model: Path) -> None:
     from safetensors.numpy import load_file
 
     from amdinfer_server.demo.resnet_graph import build
 
-    config = json.loads(config_file.read_bytes())
-    names = (config["id2label"][str(index)] for index in range(len(config["id2label"])))
+    config, names = json.loads(config_file.read_bytes()), labels_in_json(config_file)
     model.with_name("labels.txt").write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
     # The model appears last and whole, so its presence means that the folder is complete.
     draft = model.with_suffix(".partial")

@@ -26,7 +26,7 @@ def read_labels(file: Path, counts: Sequence[int]) -> list[str]:
     if not counts:
         raise InvalidRequest(f"the model has no output with a score for each class, so {file} is of no use")
     if file.suffix.lower() == ".json":
-        labels = _from_json(file)
+        labels = labels_in_json(file)
         if len(labels) not in counts:
             raise InvalidRequest(f"{file} has {len(labels)} labels but the model has {counts[0]} classes")
         return labels
@@ -39,7 +39,7 @@ def read_labels(file: Path, counts: Sequence[int]) -> list[str]:
     raise InvalidRequest(str(faults[0]))
 
 
-def _from_json(file: Path) -> list[str]:
+def labels_in_json(file: Path) -> list[str]:
     found = parse_json(read_limited(file), str(file))
     if isinstance(found, dict) and isinstance(by_index := found.get("id2label", found), dict):
         found = [by_index.get(str(index)) for index in range(len(by_index))]

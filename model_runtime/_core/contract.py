@@ -15,6 +15,7 @@ from model_runtime._core.cuda import CudaArray
 from model_runtime._core.memory import InputMemoryView, OutputMemoryView
 from model_runtime._core.tensor_spec import Axes, TensorSpec, fits, is_fixed, substitute
 from model_runtime._errors import InvalidTensorError
+from shm.caches import keep
 
 _REMEMBERED_SHAPES = 256
 
@@ -162,10 +163,7 @@ class Contract:
             )
         sizes = self.axis_sizes(feeds)
         shapes = {name: substitute(spec.shape, sizes) for name, spec in self.outputs.items()}
-        if len(self._output_shapes) >= _REMEMBERED_SHAPES:
-            self._output_shapes.clear()
-        self._output_shapes[key] = shapes
-        return shapes
+        return keep(self._output_shapes, key, shapes)
 
     def _is_raw(self, array: Array, dtype: np.dtype, axes: Axes | None) -> bool:
         if not isinstance(array, np.ndarray) or dtype.hasobject or array.dtype.hasobject:

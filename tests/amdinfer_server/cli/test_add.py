@@ -53,7 +53,7 @@ def test_external_data_comes_along(amdinfer, tmp_path, location):
     (source.parent / location).unlink()
     assert answer("net") == [[11, 22]]
     missing = amdinfer("add", source, "-n", "other")
-    assert missing.status == 2 and f"{location}, which is missing" in missing.err
+    assert missing.status == 2 and f"{location}', which is missing" in missing.err
 
 
 def test_external_data_is_found_beside_a_link_as_in_hugging_faces_cache(amdinfer, tmp_path):
