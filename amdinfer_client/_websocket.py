@@ -37,7 +37,7 @@ class WebSocketClient(HttpClient):
             raise TypeError(f"expected an InferenceRequest, not {type(request).__name__}")
         if model != model.lower() and not self.modelReady(model, timeout=timeout):
             model = model.lower()
-        self._router.signature(model, refresh=True, timeout=self._limit(timeout))
+        self.modelMetadata(model, timeout=timeout)  # An unknown model is refused here, not in `modelRecv`.
         # The request is sent from another thread, and by then the caller may have changed it.
         self._inbox.expect(model, self.modelInferStream(model, copy.deepcopy(request), timeout=timeout))
 

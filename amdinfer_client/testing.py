@@ -30,15 +30,16 @@ def getPathToAsset(key: str) -> str:
 
 
 def _read_index(index: Path) -> dict[str, str]:
+    import webencodings
+
     try:
         content = index.read_bytes()
     except FileNotFoundError as error:
         raise _errors.FileNotFoundError(f"{index} does not exist; check {_ROOT_VARIABLE}") from error
     except OSError as error:
         raise _errors.FileReadError(f"cannot read {index}: {error.strerror}") from error
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        text = content.decode(encoding, errors="surrogateescape")
+        text = webencodings.decode(content, "utf-8", errors="surrogateescape")[0]
     except UnicodeDecodeError as error:
         raise _errors.FileReadError(f"{index} is not text; save it as UTF-8") from error
     assets: dict[str, str] = {}

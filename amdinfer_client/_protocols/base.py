@@ -9,10 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from amdinfer_client import _errors as errors
+
 API_KEY_HEADER = "amdinfer-api-key"
 API_KEY_VARIABLE = "AMDINFER_API_KEY"
 
 Parameters = Mapping[str, bool | int | float | str]
+
+# The forms that answers must have. A key that ends in "?" may be missing.
+_NAMED = [{"name": str}]
+_METADATA = {"name": str, "version": str, "extensions?": [str]}
+_TENSORS = [{"name": str, "data_type": str, "dims?": list}]
+_CONFIG = {"name": str, "max_batch_size?": int, "input?": _TENSORS, "output?": _TENSORS}
 
 
 class SharedTensor(NamedTuple):
@@ -44,57 +52,73 @@ class Call:
 
 
 class Protocol(ABC):
-    """Safe to share between threads and across `fork`. Timeouts are seconds, and None is no limit."""
+    """Safe to share between threads and across `fork`. A timeout is for a whole method; None is no limit."""
 
     address: str
     streams_keep_shapes = True
 
-    @abstractmethod
     def server_live(self, timeout: float | None) -> bool:
         """Raises ConnectionError when the server is down, like every other method."""
+        return self._ask("ServerLive", timeout).get("live", False)
 
-    @abstractmethod
-    def server_ready(self, timeout: float | None) -> bool: ...
+    def server_ready(self, timeout: float | None) -> bool:
+        return self._ask("ServerReady", timeout).get("ready", False)
 
-    @abstractmethod
     def server_metadata(self, timeout: float | None) -> dict[str, Any]:
-        """`name`, `version` and `extensions`."""
+        return _checked(self._ask("ServerMetadata", timeout), _METADATA)
 
-    @abstractmethod
     def model_ready(self, model: str, version: str, timeout: float | None) -> bool:
         """False for an unknown model."""
+        try:
+            return bool(model) and self._ask("ModelReady", timeout, name=model, version=version).get(
+                "ready", False
+            )
+        except errors.RequestRejectedError:
+            return False
 
-    @abstractmethod
     def model_config(self, model: str, version: str, timeout: float | None) -> dict[str, Any]:
         """The config as JSON, with the field names of config.pbtxt. Empty fields may be missing."""
+        return _checked(self._ask("ModelConfig", timeout, name=model, version=version).get("config"), _CONFIG)
 
-    @abstractmethod
     def loaded_models(self, timeout: float | None) -> list[str]:
         """From the statistics call, which unlike the index lists every model and is never locked."""
+        return _names(self._ask("ModelStatistics", timeout).get("model_stats", []))
 
-    @abstractmethod
-    def repository_index(self, timeout: float | None) -> list[dict[str, Any]]: ...
+    def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
+        return _checked(self._ask("RepositoryIndex", timeout).get("models", []), _NAMED)
 
-    @abstractmethod
-    def load_model(self, model: str, timeout: float | None) -> None: ...
+    def load_model(self, model: str, timeout: float | None) -> None:
+        self._ask("RepositoryModelLoad", timeout, model_name=model)
 
-    @abstractmethod
-    def unload_model(self, model: str, timeout: float | None) -> None: ...
+    def unload_model(self, model: str, timeout: float | None) -> None:
+        self._ask("RepositoryModelUnload", timeout, model_name=model)
 
-    @abstractmethod
-    def register_host_region(self, name: str, key: str, size: int, timeout: float | None) -> None: ...
+    def register_host_region(self, name: str, key: str, size: int, timeout: float | None) -> None:
+        self._ask("SystemSharedMemoryRegister", timeout, name=name, key=key, offset=0, byte_size=size)
 
-    @abstractmethod
     def register_cuda_region(
         self, name: str, handle: bytes, device: int, size: int, timeout: float | None
-    ) -> None: ...
+    ) -> None:
+        self._ask(
+            "CudaSharedMemoryRegister",
+            timeout,
+            name=name,
+            raw_handle=handle,
+            device_id=device,
+            byte_size=size,
+        )
 
-    @abstractmethod
     def registered_regions(self, cuda: bool, timeout: float | None) -> list[str]:
         """The names of all clients' regions."""
+        found = self._ask(f"{'Cuda' if cuda else 'System'}SharedMemoryStatus", timeout).get("regions", [])
+        return _names(list(found.values()) if isinstance(found, dict) else found)
+
+    def unregister_region(self, name: str, cuda: bool, timeout: float | None) -> None:
+        self._ask(f"{'Cuda' if cuda else 'System'}SharedMemoryUnregister", timeout, name=name)
 
     @abstractmethod
-    def unregister_region(self, name: str, cuda: bool, timeout: float | None) -> None: ...
+    def _ask(self, method: str, timeout: float | None, **fields: Any) -> dict[str, Any]:
+        """A call that runs no model, with the names that Triton's gRPC service has for it and its fields."""
 
     @abstractmethod
     def infer(self, call: Call, timeout: float | None) -> dict[str, np.ndarray | SharedTensor]:
@@ -112,3 +136,24 @@ class Protocol(ABC):
     @abstractmethod
     def close(self) -> None:
         """Drop the connections. Harmless to repeat."""
+
+
+def garbled(cause: object) -> errors.BadStatus:
+    return errors.BadStatus(
+        f"the server's answer is not one of Triton's ({cause!s:.200}); check the address, and any proxy"
+    )
+
+
+def _names(rows: Any) -> list[str]:
+    return list(dict.fromkeys(row["name"] for row in _checked(rows, _NAMED)))
+
+
+def _checked(value: Any, form: Any) -> Any:
+    if not isinstance(value, form if isinstance(form, type) else type(form)):
+        raise garbled(f"it has {value!r:.40} where {form} belongs")
+    for item in value if isinstance(form, list) else ():
+        _checked(item, form[0])
+    for key in form if isinstance(form, dict) else ():
+        if not key.endswith("?") or key[:-1] in value:
+            _checked(value.get(key.rstrip("?")), form[key])
+    return value

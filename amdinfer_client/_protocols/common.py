@@ -1,13 +1,13 @@
-"""What HTTP and gRPC have in common: addresses, headers, raw tensors and the meaning of a status."""
+"""What HTTP and gRPC have in common: addresses, raw tensors and the meaning of a status."""
 
 from __future__ import annotations
 
 import errno
-import math
+import operator
 import os
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -15,14 +15,12 @@ import numpy as np
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols import wording
-from amdinfer_client._protocols.base import API_KEY_HEADER, API_KEY_VARIABLE, SharedTensor
+from amdinfer_client._protocols.base import API_KEY_VARIABLE, SharedTensor
 from shm import limits
 from shm.protocol.frames import Status
 from shm.protocol.verdicts import split_status
 from shm.tensors import dtypes
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _LENGTH = struct.Struct("<I")
 _TLS_SCHEMES = ("https", "wss", "grpcs")
 _PLAIN_SCHEMES = ("http", "ws", "grpc")
@@ -66,22 +64,6 @@ def parse_address(text: str) -> Address:
         ) from None
 
 
-def checked_headers(headers: Mapping[str, str] | None, api_key: str | None = None) -> dict[str, str]:
-    checked = dict(headers or {})
-    if api_key:
-        checked.setdefault(API_KEY_HEADER, api_key)
-    for name, value in checked.items():
-        if not (_HEADER_NAME.fullmatch(name) and isinstance(value, str) and _HEADER_VALUE.fullmatch(value)):
-            raise errors.InvalidArgumentError(
-                f"the header {name!r} cannot be sent: names and values must be printable ASCII on one line"
-            )
-    return checked
-
-
-def default_api_key(api_key: str | None) -> str | None:
-    return os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
-
-
 def triton_type(dtype: np.dtype | None) -> str:
     return dtypes.TRITON_NAMES.get(dtype, "BYTES")  # type: ignore[arg-type]
 
@@ -106,20 +88,21 @@ def raw_bytes(array: np.ndarray) -> bytes | memoryview:
 def from_raw(datatype: str, shape: Sequence[int], raw: np.ndarray) -> np.ndarray:
     """The tensor in `raw`, a writable uint8 array."""
     dtype = numpy_type(datatype)
-    least = math.prod(shape) * (_LENGTH.size if dtype.hasobject else dtype.itemsize)
-    if min(shape, default=0) < 0 or least > raw.size:
-        raise ValueError(f"{raw.size:,} bytes are not {datatype} {list(shape)}")
-    if not dtype.hasobject:
-        array = np.ndarray(shape, dtype, raw)
-        return array if array.flags.aligned else array.copy()
-    items, offset = np.empty(math.prod(shape), object), 0
-    for index in range(items.size):
-        (length,) = _LENGTH.unpack_from(raw.data, offset)
-        offset += _LENGTH.size + length
-        if offset > raw.size:
-            raise ValueError("a string is cut short")
-        items[index] = raw[offset - length : offset].tobytes()
-    return items.reshape(shape)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{list(shape)} is not a shape")
+    if dtype.hasobject:
+        from tritonclient.utils import deserialize_bytes_tensor
+
+        return deserialize_bytes_tensor(raw.data).reshape(shape)
+    array = raw.view(dtype).reshape(shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def placed(place: SharedTensor, datatype: str, shape: Sequence[int]) -> SharedTensor:
+    """An output that went to shared memory."""
+    if min(map(operator.index, shape), default=0) < 0:
+        raise ValueError(f"{list(shape)} is not a shape")
+    return place._replace(dtype=numpy_type(datatype), shape=tuple(shape))
 
 
 def shared_parameters(tensor: SharedTensor) -> dict[str, Any]:
@@ -145,12 +128,6 @@ def unreachable(address: str, cause: object, may_have_run: bool) -> errors.Conne
     error = errors.ConnectionError(f"{verb} {address}: {cause}. {remedy}.")
     error.may_have_run = may_have_run
     return error
-
-
-def garbled(cause: object) -> errors.BadStatus:
-    return errors.BadStatus(
-        f"the server's answer is not one of Triton's ({cause!s:.200}); check the address, and any proxy"
-    )
 
 
 def timed_out(address: str, timeout: float | None) -> errors.TimeoutError:

@@ -1,9 +1,16 @@
-"""Triton's gRPC API, on tritonclient's generated messages."""
+"""Triton's gRPC API, on tritonclient's generated messages and stub.
+
+Its `InferenceServerClient` copies tensors and keeps its channel private. A second channel beside it could
+reach another replica than the one that has our regions.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
+import time
+import warnings
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
@@ -16,6 +23,7 @@ from tritonclient.grpc import service_pb2_grpc
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols import common, grpc_messages, wording
 from amdinfer_client._protocols.base import API_KEY_HEADER, Call, Protocol, SharedTensor
+from amdinfer_client._protocols.headers import GRPC, joined, key_header
 from shm import forks
 from shm.protocol.verdicts import split_status
 
@@ -30,27 +38,21 @@ _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 _ANSWERS_AHEAD = 16
-_TRITONS_OWN = (
-    "[request id:",
-    "Request for",
-    "Request timeout",
-    "Server not",
-    "This protocol",
-    "Exceeds max",
-)
-"""Triton too answers UNAVAILABLE, which from gRPC itself means a lost connection."""
+_CHANNEL_HEADERS = {"host": "grpc.default_authority", "user-agent": "grpc.primary_user_agent"}
+"""gRPC drops these from a call, and takes them as options of a channel."""
+_PROBE_SECONDS = 1.0
 
 
 class _Channel:
-    def __init__(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
+    def __init__(self, address: str, credentials: grpc.ChannelCredentials | None, options: Any) -> None:
         self.address = address
         parsed = common.parse_address(address)
         target = parsed.authority
         credentials = credentials or (grpc.ssl_channel_credentials() if parsed.tls else None)
         if credentials:
-            self.channel = grpc.secure_channel(target, credentials, _OPTIONS)
+            self.channel = grpc.secure_channel(target, credentials, options)
         else:
-            self.channel = grpc.insecure_channel(target, _OPTIONS)
+            self.channel = grpc.insecure_channel(target, options)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
         self.infer = self.channel.unary_unary(f"{_SERVICE}/ModelInfer")
         self.stream = self.channel.stream_stream(
@@ -71,69 +73,26 @@ class GrpcProtocol(Protocol):
         self.address = "the server" if callable(address) else address
         if isinstance(address, str):
             common.parse_address(address)
-        api_key = common.default_api_key(api_key)
-        self._headers = {
-            name.lower(): value for name, value in common.checked_headers(headers, api_key).items()
-        }
-        if api_key:
-            self._headers.setdefault(f"triton-grpc-protocol-{API_KEY_HEADER}", api_key)
+        self._headers = joined(GRPC, key_header(api_key), headers)
+        if key := self._headers.get(API_KEY_HEADER):
+            self._headers.setdefault(f"triton-grpc-protocol-{API_KEY_HEADER}", key)
+        self._options = _OPTIONS + tuple(
+            (option, self._headers.pop(name))
+            for name, option in _CHANNEL_HEADERS.items()
+            if name in self._headers
+        )
         self._metadata = tuple(self._headers.items())
         self._credentials = credentials
         self._channel: _Channel | None = None
         self._inherited: list[_Channel | None] = []
         forks.watch(self)
 
-    def server_live(self, timeout: float | None) -> bool:
-        return self._call("ServerLive", timeout).live
-
-    def server_ready(self, timeout: float | None) -> bool:
-        return self._call("ServerReady", timeout).ready
-
-    def server_metadata(self, timeout: float | None) -> dict[str, Any]:
-        return _as_dict(self._call("ServerMetadata", timeout))
-
-    def model_ready(self, model: str, version: str, timeout: float | None) -> bool:
-        try:
-            return self._call("ModelReady", timeout, name=model, version=version).ready
-        except errors.RequestRejectedError:
-            return False
-
-    def model_config(self, model: str, version: str, timeout: float | None) -> dict[str, Any]:
-        return _as_dict(self._call("ModelConfig", timeout, name=model, version=version).config)
-
-    def loaded_models(self, timeout: float | None) -> list[str]:
-        return list(dict.fromkeys(model.name for model in self._call("ModelStatistics", timeout).model_stats))
-
-    def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
-        return [_as_dict(model) for model in self._call("RepositoryIndex", timeout).models]
-
-    def load_model(self, model: str, timeout: float | None) -> None:
-        self._call("RepositoryModelLoad", timeout, model_name=model)
-
-    def unload_model(self, model: str, timeout: float | None) -> None:
-        self._call("RepositoryModelUnload", timeout, model_name=model)
-
-    def register_host_region(self, name: str, key: str, size: int, timeout: float | None) -> None:
-        self._call("SystemSharedMemoryRegister", timeout, name=name, key=key, byte_size=size)
-
-    def register_cuda_region(
-        self, name: str, handle: bytes, device: int, size: int, timeout: float | None
-    ) -> None:
-        fields = {"name": name, "raw_handle": handle, "device_id": device, "byte_size": size}
-        self._call("CudaSharedMemoryRegister", timeout, **fields)
-
-    def registered_regions(self, cuda: bool, timeout: float | None) -> list[str]:
-        return list(self._call(f"{'Cuda' if cuda else 'System'}SharedMemoryStatus", timeout).regions)
-
-    def unregister_region(self, name: str, cuda: bool, timeout: float | None) -> None:
-        self._call(f"{'Cuda' if cuda else 'System'}SharedMemoryUnregister", timeout, name=name)
-
     def infer(self, call: Call, timeout: float | None) -> dict[str, np.ndarray | SharedTensor]:
-        request = grpc_messages.encode_request(call)
+        request, started = grpc_messages.encode_request(call), time.monotonic()
         try:
             response = self._open().infer(request, timeout, self._metadata_for(call))
         except grpc.RpcError as error:
-            raise self._translate(error, timeout) from None
+            raise self._translate(error, timeout, started) from None
         return grpc_messages.decode_response(response, call)
 
     def stream(
@@ -175,32 +134,42 @@ class GrpcProtocol(Protocol):
             self.address = self._current_address()
         channel = self._channel
         if channel is None or channel.address != self.address:
-            channel = self._channel = _Channel(self.address, self._credentials)
+            channel = self._channel = _Channel(self.address, self._credentials, self._options)
         return channel
 
     def _metadata_for(self, call: Call) -> tuple[tuple[str, str], ...]:
         if not call.headers:
             return self._metadata
-        added = {name.lower(): value for name, value in common.checked_headers(call.headers).items()}
-        return tuple((self._headers | added).items())
+        headers = joined(GRPC, self._headers, call.headers)
+        for name in headers.keys() & _CHANNEL_HEADERS:
+            warnings.warn(f"gRPC sends the header {name!r} only if it is given to the client", stacklevel=2)
+        return tuple(headers.items())
 
-    def _call(self, method: str, timeout: float | None, **fields: Any) -> Any:
+    def _ask(self, method: str, timeout: float | None, **fields: Any) -> dict[str, Any]:
         request = getattr(messages, f"{method}Request")(**fields)
         try:
-            return getattr(self._open().stub, method)(request, timeout, self._metadata)
+            answer = getattr(self._open().stub, method)(request, timeout, self._metadata)
         except grpc.RpcError as error:
             raise self._translate(error, timeout) from None
+        return MessageToDict(answer, preserving_proto_field_name=True)
 
-    def _translate(self, error: Any, timeout: float | None) -> errors.BadStatus:
+    def _translate(self, error: Any, timeout: float | None, started: float | None = None) -> errors.BadStatus:
+        """`started` is given for a call that runs a model, which may itself answer UNAVAILABLE."""
         status, message = error.code().name, error.details() or ""
         if status == "DEADLINE_EXCEEDED":
             return common.timed_out(self.address, timeout)
-        from_triton = message.startswith(_TRITONS_OWN) or split_status(message)[0]
-        if status == "CANCELLED" or (status == "UNAVAILABLE" and not from_triton):
-            self._channel = None
-            never_sent = wording.NEVER_SENT.match(message)
-            return common.unreachable(self.address, message, may_have_run=not never_sent)
-        return common.status_error(status, message)
+        failure = common.status_error(status, message)
+        is_an_answer = split_status(message)[0] or wording.SENT_AS_UNAVAILABLE.match(message)
+        if status not in ("UNAVAILABLE", "CANCELLED") or is_an_answer:
+            return failure
+        never_sent = wording.NEVER_SENT.match(message)
+        if started and not never_sent and not wording.CONNECTION_CUT.match(message):
+            left = min(started + timeout - time.monotonic(), _PROBE_SECONDS) if timeout else _PROBE_SECONDS
+            with contextlib.suppress(errors.BadStatus):
+                self.server_live(left)
+                return failure
+        self._channel = None
+        return common.unreachable(self.address, message, may_have_run=not never_sent)
 
 
 def _pump(responses: Any, answers: queue.SimpleQueue[Any], room: threading.Semaphore) -> None:
@@ -211,7 +180,3 @@ def _pump(responses: Any, answers: queue.SimpleQueue[Any], room: threading.Semap
         answers.put(None)
     except grpc.RpcError as error:
         answers.put(error)
-
-
-def _as_dict(message: Any) -> dict[str, Any]:
-    return MessageToDict(message, preserving_proto_field_name=True)

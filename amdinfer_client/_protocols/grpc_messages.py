@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from tritonclient.grpc import service_pb2
 
 from amdinfer_client._protocols import common
-from amdinfer_client._protocols.base import Call, SharedTensor
+from amdinfer_client._protocols.base import Call, SharedTensor, garbled
 
 _LENGTH_DELIMITED = 2
 _RAW_INPUT_TAG = bytes([7 << 3 | _LENGTH_DELIMITED])
@@ -67,7 +67,7 @@ def decode_response(message: bytes, call: Call) -> dict[str, np.ndarray | Shared
             rest
         )
     except (DecodeError, IndexError) as error:
-        raise common.garbled(error) from None
+        raise garbled(error) from None
     return _read(described, [*contents, *uncut], call)
 
 
@@ -92,14 +92,14 @@ _decode_cached = lru_cache(_CACHED_HEADS)(_decode)
 def _read(described: list[Any], contents: list[Any], call: Call) -> dict[str, Any]:
     outputs: dict[str, np.ndarray | SharedTensor] = {}
     for index, (name, datatype, shape) in enumerate(described):
-        if place := call.shared_outputs.get(name):
-            outputs[name] = place._replace(dtype=common.numpy_type(datatype), shape=shape)
-        else:
-            raw = np.frombuffer(contents[index] if index < len(contents) else b"", np.uint8)
-            try:
+        try:
+            if place := call.shared_outputs.get(name):
+                outputs[name] = common.placed(place, datatype, shape)
+            else:
+                raw = np.frombuffer(contents[index] if index < len(contents) else b"", np.uint8)
                 outputs[name] = raw if call.opaque_output else common.from_raw(datatype, shape, raw.copy())
-            except common.GARBLED as error:
-                raise common.garbled(error) from None
+        except common.GARBLED as error:
+            raise garbled(error) from None
     return outputs
 
 

@@ -3,32 +3,52 @@
 from __future__ import annotations
 
 import base64
-import http.client
 import json
-import ssl
-from collections.abc import Generator, Mapping
-from typing import Any
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import numpy as np
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._protocols import common
+from amdinfer_client._protocols import common, wording
 from amdinfer_client._protocols.base import Call, Protocol, SharedTensor
-from amdinfer_client._protocols.connections import Connections, header_lines
+from amdinfer_client._protocols.connections import Connections, Exchange
+from amdinfer_client._protocols.headers import HTTP, joined, key_header
 from shm import limits
 
+if TYPE_CHECKING:
+    import ssl
+
 _STATUS_NAMES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_ROUTES = {
+    "ServerLive": ("GET", "/v2/health/live", "live"),
+    "ServerReady": ("GET", "/v2/health/ready", "ready"),
+    "ServerMetadata": ("GET", "/v2", ""),
+    "ModelReady": ("GET", "/v2/models/{name}/ready", "ready"),
+    "ModelConfig": ("GET", "/v2/models/{name}/config", "config"),
+    "ModelStatistics": ("GET", "/v2/models/stats", ""),
+    "RepositoryIndex": ("POST", "/v2/repository/index", "models"),
+    "RepositoryModelLoad": ("POST", "/v2/repository/models/{name}/load", ""),
+    "RepositoryModelUnload": ("POST", "/v2/repository/models/{name}/unload", ""),
+    **{
+        f"{kind}SharedMemory{action}": (verb, f"/v2/{kind.lower()}sharedmemory/{path}", "regions")
+        for kind in ("System", "Cuda")
+        for action, verb, path in (
+            ("Status", "GET", "status"),
+            ("Register", "POST", "region/{name}/register"),
+            ("Unregister", "POST", "region/{name}/unregister"),
+        )
+    },
+}
+"""For each call, its verb, its path, and the field of gRPC's answer that HTTP's whole answer stands for."""
+_encode = json.JSONEncoder(
+    separators=(",", ":"), default=lambda handle: {"b64": base64.b64encode(handle).decode()}
+).encode
 
 
-def _model_path(model: str, version: str = "") -> str:
-    path = f"/v2/models/{quote(model, safe='')}"
-    return f"{path}/versions/{quote(version, safe='')}" if version else path
-
-
-def _region_path(name: str, cuda: bool) -> str:
-    return f"/v2/{'cuda' if cuda else 'system'}sharedmemory/region/{quote(name, safe='')}"
+def _in_path(name: str, version: str) -> str:
+    return quote(name, safe="") + (f"/versions/{quote(version, safe='')}" if version else "")
 
 
 class HttpProtocol(Protocol):
@@ -45,69 +65,26 @@ class HttpProtocol(Protocol):
     ) -> None:
         parsed = common.parse_address(address)
         self.address = parsed.authority
-        self._headers = common.checked_headers(headers, common.default_api_key(api_key))
-        self._header_lines = header_lines(self._headers)
+        self._prefix = parsed.prefix
+        host = {"Host": "localhost" if parsed.unix_path else parsed.authority}
+        self._headers = joined(HTTP, host, key_header(api_key), headers)
+        self._header_lines = _lines(self._headers)
+        if parsed.tls and not ssl_context:
+            import ssl
+
+            ssl_context = ssl.create_default_context()
         self._connections = Connections(parsed, parallelism, ssl_context)
-
-    def server_live(self, timeout: float | None) -> bool:
-        return self._is_up("/v2/health/live", timeout)
-
-    def server_ready(self, timeout: float | None) -> bool:
-        return self._is_up("/v2/health/ready", timeout)
-
-    def server_metadata(self, timeout: float | None) -> dict[str, Any]:
-        return self._call("/v2", timeout)
-
-    def model_ready(self, model: str, version: str, timeout: float | None) -> bool:
-        return bool(model) and self._is_up(f"{_model_path(model, version)}/ready", timeout)
-
-    def model_config(self, model: str, version: str, timeout: float | None) -> dict[str, Any]:
-        return self._call(f"{_model_path(model, version)}/config", timeout)
-
-    def loaded_models(self, timeout: float | None) -> list[str]:
-        statistics = self._call("/v2/models/stats", timeout)["model_stats"]
-        return list(dict.fromkeys(model["name"] for model in statistics))
-
-    def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
-        return self._call("/v2/repository/index", timeout, {})
-
-    def load_model(self, model: str, timeout: float | None) -> None:
-        self._call(f"/v2/repository/models/{quote(model, safe='')}/load", timeout, {})
-
-    def unload_model(self, model: str, timeout: float | None) -> None:
-        self._call(f"/v2/repository/models/{quote(model, safe='')}/unload", timeout, {})
-
-    def register_host_region(self, name: str, key: str, size: int, timeout: float | None) -> None:
-        body = {"key": key, "offset": 0, "byte_size": size}
-        self._call(f"{_region_path(name, cuda=False)}/register", timeout, body)
-
-    def register_cuda_region(
-        self, name: str, handle: bytes, device: int, size: int, timeout: float | None
-    ) -> None:
-        body = {
-            "raw_handle": {"b64": base64.b64encode(handle).decode()},
-            "device_id": device,
-            "byte_size": size,
-        }
-        self._call(f"{_region_path(name, cuda=True)}/register", timeout, body)
-
-    def registered_regions(self, cuda: bool, timeout: float | None) -> list[str]:
-        regions = self._call(f"/v2/{'cuda' if cuda else 'system'}sharedmemory/status", timeout)
-        return [region["name"] for region in regions]
-
-    def unregister_region(self, name: str, cuda: bool, timeout: float | None) -> None:
-        self._call(f"{_region_path(name, cuda)}/unregister", timeout, {})
 
     def infer(self, call: Call, timeout: float | None) -> dict[str, np.ndarray | SharedTensor]:
         body = _infer_body(call)
         common.check_wire_size(sum(map(len, body)))
         headers = f"{self._lines_for(call)}Inference-Header-Content-Length: {len(body[0])}\r\n"
-        path = f"{_model_path(call.model, call.version)}/infer"
-        with self._connections.exchange("POST", path, headers, body, timeout) as response:
+        path = f"/v2/models/{_in_path(call.model, call.version)}/infer"
+        with self._exchange("POST", path, timeout, body, headers) as response:
             if response.status == 200:
                 return _read_outputs(response, call)
             failure = self._failure(response)
-        raise failure
+        raise failure  # Outside the block, so that the connection is kept.
 
     def stream(
         self, call: Call, timeout: float | None, later_timeout: float | None
@@ -115,63 +92,68 @@ class HttpProtocol(Protocol):
         request: dict[str, Any] = {name: _as_json(np.asarray(array)) for name, array in call.inputs.items()}
         if call.parameters:
             request["parameters"] = dict(call.parameters)
-        path = f"{_model_path(call.model, call.version)}/generate_stream"
-        body = [_encode(request).encode()]
-        failure = None
-        with self._connections.exchange("POST", path, self._lines_for(call), body, later_timeout) as response:
+        path = f"/v2/models/{_in_path(call.model, call.version)}/generate_stream"
+        with self._exchange(
+            "POST", path, timeout, [_encode(request).encode()], self._lines_for(call)
+        ) as response:
             if response.status != 200:
-                failure = self._failure(response)
-            while failure is None and (line := response.readline()):
-                if not line.startswith(b"data:"):
-                    continue
-                event = json.loads(line[len(b"data:") :])
-                if isinstance(event.get("error"), str):
-                    failure = common.status_error("INTERNAL", event["error"])
-                else:
+                raise self._failure(response)
+            while line := response.readline():
+                if line.startswith(b"data:"):
+                    event = json.loads(line[len(b"data:") :])
+                    if isinstance(event.get("error"), str):
+                        raise common.status_error("INTERNAL", event["error"])
                     call.answered_version = str(event.get("model_version", ""))
                     yield {name: np.array(values, object).ravel() for name, values in event.items()}
-        if failure:
-            raise failure
+                    response.allow(later_timeout)
+                elif not line.startswith((b":", b"\n", b"\r", b"event:", b"id:", b"retry:")):
+                    raise ValueError("it is not a stream of events")
 
     def close(self) -> None:
         self._connections.close()
 
     def _lines_for(self, call: Call) -> str:
-        if not call.headers:
-            return self._header_lines
-        return header_lines(self._headers | common.checked_headers(call.headers))
+        return _lines(joined(HTTP, self._headers, call.headers)) if call.headers else self._header_lines
 
-    def _is_up(self, path: str, timeout: float | None) -> bool:
-        with self._connections.exchange("GET", path, self._header_lines, (), timeout) as response:
-            if response.status not in (401, 403):
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        timeout: float | None,
+        body: Sequence[bytes | memoryview] = (),
+        lines: str = "",
+    ) -> Exchange:
+        length = f"Content-Length: {sum(map(len, body))}"
+        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{lines or self._header_lines}{length}\r\n\r\n"
+        return Exchange(self._connections, [head.encode(), *body], timeout)
+
+    def _ask(self, method: str, timeout: float | None, **fields: Any) -> dict[str, Any]:
+        verb, path, field = _ROUTES[method]
+        name = _in_path(fields.pop("name", "") or fields.pop("model_name", ""), fields.pop("version", ""))
+        body = [_encode(fields).encode()] if fields else []
+        with self._exchange(verb, path.format(name=name), timeout, body) as response:
+            if field in ("live", "ready") and response.status not in (401, 403):
                 response.read()
-                return response.status == 200
+                return {field: response.status == 200}
+            if response.status == 200:
+                answer = json.loads(response.read() or b"{}")
+                return {field: answer} if field else {**answer}
             failure = self._failure(response)
         raise failure
 
-    def _call(self, path: str, timeout: float | None, request: Mapping[str, Any] | None = None) -> Any:
-        method, body = ("GET" if request is None else "POST"), [_encode(request).encode()] if request else []
-        with self._connections.exchange(method, path, self._header_lines, body, timeout) as response:
-            if response.status != 200:
-                failure = self._failure(response)
-            else:
-                try:
-                    return json.loads(response.read() or b"null")
-                except ValueError:
-                    failure = errors.BadStatus(
-                        f"{self.address} did not answer as Triton does; check the port"
-                    )
-        raise failure
-
-    def _failure(self, response: http.client.HTTPResponse) -> errors.BadStatus:
+    def _failure(self, response: Exchange) -> errors.BadStatus:
         text = response.read().decode(errors="replace")
         try:
             message = str(json.loads(text)["error"])
-        except (ValueError, KeyError, TypeError):
-            message = f"HTTP {response.status} {response.reason} from {self.address}: {text[:200].strip()}"
-            if response.status in (502, 503, 504):  # A proxy whose server has gone.
-                return common.unreachable(self.address, message, may_have_run=response.status != 503)
+        except common.GARBLED:
+            message = f"HTTP {response.status} from {self.address}: {text[:200].strip()}"
+            if response.status in (502, 503, 504):  # A proxy says so after its server has run the call, too.
+                return common.unreachable(self.address, message, not wording.NEVER_SENT.match(text))
         return common.status_error(_STATUS_NAMES.get(response.status, "INTERNAL"), message)
+
+
+def _lines(headers: Mapping[str, str]) -> str:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
 
 def _infer_body(call: Call) -> list[bytes | memoryview]:
@@ -201,32 +183,23 @@ def _infer_body(call: Call) -> list[bytes | memoryview]:
     return body
 
 
-def _read_outputs(response: http.client.HTTPResponse, call: Call) -> dict[str, np.ndarray | SharedTensor]:
-    try:
-        return _read_tensors(response, call)
-    except common.GARBLED as error:
-        raise common.garbled(error) from None
-
-
-def _read_tensors(response: http.client.HTTPResponse, call: Call) -> dict[str, np.ndarray | SharedTensor]:
-    head_size = response.headers.get("inference-header-content-length")
-    head = response.read(int(head_size) if head_size else None)
-    if head_size and len(head) < int(head_size):
-        raise http.client.IncompleteRead(head)
+def _read_outputs(response: Exchange, call: Call) -> dict[str, np.ndarray | SharedTensor]:
+    head_size = response.headers.get(b"inference-header-content-length")
+    answer = json.loads(response.read(int(head_size) if head_size else None).decode())
+    call.answered_version = str(answer.get("model_version", ""))
     outputs: dict[str, np.ndarray | SharedTensor] = {}
-    answer = json.loads(head)
-    call.answered_version = answer.get("model_version", "")
-    for output in answer.get("outputs", ()):
-        name, datatype, shape = output["name"], output["datatype"], tuple(output["shape"])
+    for output in answer["outputs"]:
+        name, datatype, shape = output["name"], output["datatype"], output["shape"]
         if place := call.shared_outputs.get(name):
-            outputs[name] = place._replace(dtype=common.numpy_type(datatype), shape=shape)
+            outputs[name] = common.placed(place, datatype, shape)
             continue
         size = output.get("parameters", {}).get("binary_data_size", 0)
-        if size > (limits.MAX_WIRE_BYTES if response.length is None else response.length):
+        if size > min(
+            int(response.headers.get(b"content-length", limits.MAX_WIRE_BYTES)), limits.MAX_TENSOR_BYTES
+        ):
             raise ValueError(f"'{name}' is longer than the answer")
         raw = np.empty(size, np.uint8)
-        if raw.size and response.readinto(raw.data) < raw.size:
-            raise http.client.IncompleteRead(b"")
+        response.readinto(raw.data)
         outputs[name] = raw if call.opaque_output else common.from_raw(datatype, shape, raw)
     response.read()
     return outputs

@@ -43,6 +43,9 @@ POOL_FULL = _starts(
 )
 UNKNOWN_REGION = _starts(r"Unable to find (?:\w+ )?shared memory region: 'amdinfer-", before=_ID)
 REGION_TOO_SMALL = _starts(r"shared memory size specified with the request for output '", before=_IN_A_STEP)
+SENT_AS_UNAVAILABLE = _starts(
+    *(each.pattern for each in (UNKNOWN_MODEL, NOT_SERVING, RESTRICTED, QUEUE_FULL, QUEUE_TIMEOUT))
+)
 
 # Its answers to a load, and the rows of its index.
 LOAD_CAUSE = re.compile(
@@ -92,4 +95,5 @@ CONNECTION_CUT = _starts(
     r"upstream (?:connect error or disconnect/reset|request timeout)",
     r"Received http2 header with status: 50[234]",
     r"(?:Stream removed \()?(?:Socket closed|recvmsg:|sendmsg:|Cancelling all calls|GOAWAY)",
+    r"CANCELLED\Z|Channel closed!|Received RST_STREAM",
 )

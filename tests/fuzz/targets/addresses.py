@@ -4,7 +4,8 @@ import argparse
 import contextlib
 
 from amdinfer_client._errors import InvalidArgumentError
-from amdinfer_client._protocols.common import checked_headers, parse_address
+from amdinfer_client._protocols.common import parse_address
+from amdinfer_client._protocols.headers import HTTP, joined
 from amdinfer_server.cli import arguments
 
 SEEDS = [
@@ -24,7 +25,7 @@ def check(data):
             assert 0 < address.port < 65536
         assert "\0" not in address.unix_path
     with contextlib.suppress(InvalidArgumentError):
-        checked_headers(dict([text.partition("=")[::2]]))
+        joined(HTTP, dict([text.partition("=")[::2]]))
         assert not set(text) & set("\r\n\0")
     for read in (arguments.shape, arguments.seconds, arguments.count):
         with contextlib.suppress(argparse.ArgumentTypeError, ValueError):  # argparse reports both.

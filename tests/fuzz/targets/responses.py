@@ -1,9 +1,8 @@
 """A server's answers: gRPC's, cut as protobuf would read them, and HTTP's. A bad one is a BadStatus."""
 
 import contextlib
-import http.client
-import io
 import json
+import socket
 from types import SimpleNamespace
 
 from google.protobuf.message import DecodeError
@@ -12,7 +11,8 @@ from tritonclient.grpc.service_pb2 import ModelInferResponse
 from amdinfer_client._errors import BadStatus
 from amdinfer_client._protocols import grpc_messages
 from amdinfer_client._protocols.base import Call
-from amdinfer_client._protocols.connections import _Response
+from amdinfer_client._protocols.common import parse_address
+from amdinfer_client._protocols.connections import Exchange
 from amdinfer_client._protocols.http import _read_outputs
 
 CALL = Call("model", {})
@@ -59,8 +59,10 @@ def _decoded(message):
 
 
 def _check_http(rest):
-    stream = io.BufferedReader(io.BytesIO(b"HTTP/1.1 200 OK\r\n" + rest))
-    response = _Response(SimpleNamespace(makefile=lambda _: stream))
-    with contextlib.suppress(BadStatus, http.client.HTTPException):  # Connections translates the second.
-        response.begin()
-        _read_outputs(response, CALL)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(b"HTTP/1.1 200 OK\r\n" + rest[:100_000])
+        theirs.shutdown(socket.SHUT_WR)
+        pool = SimpleNamespace(take=lambda _: ours, give_back=lambda _: None, address=parse_address("a:1"))
+        with contextlib.suppress(BadStatus), Exchange(pool, [b"request"], None) as response:
+            _read_outputs(response, CALL)
