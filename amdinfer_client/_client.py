@@ -14,8 +14,10 @@ from amdinfer_client._compat.translation import Translator, model_metadata
 from amdinfer_client._control.operations import Control
 from amdinfer_client._limits import LIVENESS_TIMEOUT, NOT_GIVEN, Timeout, checked_timeout
 from amdinfer_client._protocols.base import Parameters, Protocol
-from amdinfer_client._routing import Result, Router
-from amdinfer_client._routing.route import check_transport
+from amdinfer_client._routing.choosing import check_transport
+from amdinfer_client._routing.request import Request
+from amdinfer_client._routing.result import Result
+from amdinfer_client._routing.router import Router
 from amdinfer_client._threads import Threads, iterate
 
 if TYPE_CHECKING:
@@ -47,8 +49,9 @@ class Client:
         self._transport = transport
         self._timeout = checked_timeout(timeout)
         self._protocol = protocol
-        self._router = Router(protocol, prefer_lane=prefer_lane)
+        self._prefer_lane = prefer_lane
         self._control = Control(protocol)
+        self._router = Router(protocol, self._control)
         self._translator = Translator(self._router, self._control.allow_file)
         self._threads = Threads(parallelism)
 
@@ -66,14 +69,18 @@ class Client:
     ) -> Result:
         """Run `model` on arrays given by name, in the shapes that it declares."""
         limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)
-        return self._router.infer(
-            model, inputs, transport or self._transport, version, parameters, request_id, headers, limit
+        transport = transport or self._transport
+        return self._router.run(
+            Request(
+                model, version, limit, inputs, transport, self._prefer_lane, parameters, request_id, headers
+            )
         )
 
     def stream(
         self,
         model: str,
         inputs: Mapping[str, Any],
+        transport: str | None = None,
         *,
         version: str = "",
         parameters: Parameters | None = None,
@@ -82,15 +89,10 @@ class Client:
         timeout: Timeout = NOT_GIVEN,
     ) -> Generator[dict[str, np.ndarray], None, None]:
         """Yield a streaming model's answers. `timeout` is for each; closing the generator cancels."""
-        return self._router.stream(
-            model,
-            inputs,
-            version=version,
-            parameters=parameters,
-            request_id=request_id,
-            headers=headers,
-            timeout=self._limit(timeout),
-        )
+        way = transport or self._transport, self._prefer_lane
+        request = Request(model, version, self._limit(timeout), inputs, *way, parameters, request_id, headers)
+        request.check(self._router.signature(request, refresh=True))
+        return self._router.stream(request, bool(transport))
 
     def modelInfer(
         self,
@@ -104,7 +106,9 @@ class Client:
     ) -> InferenceResponse:
         """Run `model` on a request whose tensors may be unnamed, flat and without a batch axis."""
         limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)
-        return self._translator.infer(model, request, version, transport or self._transport, headers, limit)
+        transport = transport or self._transport
+        sent = Request(model, version, limit, None, transport, self._prefer_lane, None, "", headers)
+        return self._translator.infer(request, sent)
 
     def modelInferStream(
         self,
@@ -112,12 +116,14 @@ class Client:
         request: InferenceRequest,
         version: str = "",
         *,
+        transport: str | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Timeout = NOT_GIVEN,
     ) -> Generator[InferenceResponse, None, None]:
         """Yield every answer to `request`: any number from a streaming model, one from another."""
-        limit = self._limit(timeout)
-        return self._translator.answers(model, request, version, self._transport, headers, limit)
+        way = transport or self._transport, self._prefer_lane
+        sent = Request(model, version, self._limit(timeout), None, *way, headers=headers)
+        return self._translator.answers(request, sent, strict=bool(transport))
 
     async def infer_async(
         self, model: str, inputs: Mapping[str, Any], transport: str | None = None, **options: Any
@@ -176,8 +182,8 @@ class Client:
         return self._protocol.model_ready(model, version, self._limit(timeout))
 
     def modelMetadata(self, model: str, version: str = "", *, timeout: Timeout = NOT_GIVEN) -> ModelMetadata:
-        limit = self._limit(timeout)
-        return model_metadata(self._router.signature(model, version, refresh=True, timeout=limit))
+        request = Request(model, version, self._limit(timeout))
+        return model_metadata(self._router.signature(request, refresh=True))
 
     def modelLoad(
         self,

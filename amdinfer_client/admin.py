@@ -10,11 +10,13 @@ from amdinfer_client._control.operations import CONTROL_MODEL as CONTROL_MODEL
 from amdinfer_client._protocols import wording as wording
 from amdinfer_client._protocols.base import Parameters as Parameters
 from amdinfer_client._protocols.base import Protocol as Protocol
+from amdinfer_client._routing.choosing import SHARE_FROM_BYTES as SHARE_FROM_BYTES
+from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import LANE as LANE
 from amdinfer_client._routing.result import REFERENCE as REFERENCE
 from amdinfer_client._routing.result import TRITON_SHM as TRITON_SHM
 from amdinfer_client._routing.result import WIRE as WIRE
-from amdinfer_client._routing.route import SHARE_FROM_BYTES as SHARE_FROM_BYTES
+from amdinfer_client._routing.route import Route
 from amdinfer_client._routing.signature import Signature as Signature
 
 if TYPE_CHECKING:
@@ -31,11 +33,15 @@ class Admin:
         self._router = client._router
 
     def signature(self, model: str, version: str = "") -> Signature:
-        return self._router.signature(model, version, timeout=self.timeout)
+        return self._router.signature(Request(model, version, self.timeout))
 
     def open_lane(self, model: str) -> None:
         """Has the worker connect to this process, as it must to fetch a region. Raises TransportError."""
-        self._router.route(model, "", self.timeout).open_lanes(self.timeout)
+        self._router.run(Request(model, "", self.timeout, transport=LANE), _open_lane)
+
+
+def _open_lane(route: Route, request: Request) -> None:
+    route.lanes(request).open(request).close()
 
 
 def connect(protocol: str, address: str, headers: Mapping[str, str]) -> Protocol:

@@ -10,7 +10,7 @@ from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.settings import Settings
 from amdinfer_worker.worker import BaseWorker, Declaration, StreamingWorker
 from shm import limits
-from shm.protocol.reserved import DESCRIPTOR_INPUT, HIDDEN_TENSORS, REPLY_OUTPUT
+from shm.protocol.reserved import HIDDEN_TENSORS
 from shm.tensors.contract import Contract
 from shm.tensors.model_config import config_tensors, config_type, instance_count
 from shm.tensors.spec import Tensor, describe
@@ -54,12 +54,7 @@ def has_bytes(contract: Contract) -> bool:
 
 
 def complete(config: dict[str, Any], worker_class: type[BaseWorker], directory: Path) -> Contract:
-    """Add to `config` what the worker declares, and the two hidden tensors."""
-    if config.get("response_cache", {}).get("enable"):
-        raise WorkerError(
-            "Triton's response cache would answer a repeated request for shared memory without running the "
-            "model; remove response_cache from the config"
-        )
+    """Add to `config` what the worker declares. It loses the hidden tensors of 0.1.0, if it names them."""
     settings = settings_from(config, directory)
     declaration = worker_class.declare(settings)
     contract = contract_from(declaration, settings)
@@ -73,22 +68,11 @@ def complete(config: dict[str, Any], worker_class: type[BaseWorker], directory: 
         config["model_transaction_policy"] = {"decoupled": True}
     elif config.get("model_transaction_policy", {}).get("decoupled"):
         raise WorkerError("this worker gives one answer to a request; remove `decoupled` from the config")
-    elif "sequence_batching" not in config:
-        if batched:
-            # The supervisor bounds the queue: with a max_queue_size, Triton now and then stalls for 500 ms.
-            delay = round(declaration.batch_delay * 1e6)
-            config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": delay})
-        if not has_bytes(contract):
-            _add_hidden_tensors(config)
+    elif batched and "sequence_batching" not in config:
+        # The supervisor bounds the queue: with a max_queue_size, Triton now and then stalls for 500 ms.
+        delay = round(declaration.batch_delay * 1e6)
+        config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": delay})
     return contract
-
-
-def _add_hidden_tensors(config: dict[str, Any]) -> None:
-    hidden = {"data_type": "TYPE_UINT8", "dims": [-1]}
-    config["input"].append({"name": DESCRIPTOR_INPUT, **hidden, "allow_ragged_batch": True})
-    config["output"].append({"name": REPLY_OUTPUT, **hidden})
-    for entry in config["input"]:
-        entry["optional"] = True
 
 
 def _entries(tensors: Sequence[Tensor], listed: list[dict[str, Any]], batched: bool) -> list[dict[str, Any]]:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import queue
 import weakref
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._routing.packing import MemoryUnreachable, Stale
 from amdinfer_client._routing.reference import Reference, current_owner
+from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import LANE, Result
+from amdinfer_client._routing.unsent import MemoryUnreachable, Stale
 from shm import forks
 from shm.link.lane import Lane, LaneClosed
 from shm.protocol.descriptor import Descriptor, Purpose
 
-_CALL_BACK_SECONDS = 10.0
+_CALL_BACK_WAITS, _WAIT_SECONDS = 100, 0.1
 
 
 class Lanes:
@@ -29,61 +28,56 @@ class Lanes:
         self._open: set[weakref.ref[Lane]] = set()
         forks.watch(self)
 
-    def infer(
-        self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None, timeout: float | None
-    ) -> Result:
-        frame, form, loan = self.packer.pack(inputs, parameters)
+    def infer(self, request: Request) -> Result:
+        frame, form, loan = self.packer.pack(request.inputs, request.parameters)
         try:
             lane = self._take_least_busy() if self._has_choice else self.idle.pop()
         except IndexError:
-            lane = self.open(timeout)
+            lane = self.open(request)
         sent = False
         try:
-            lane.send(frame, timeout)
+            lane.send(frame, request.end)
             sent = True
             # Threads that spin side by side only take the interpreter from one another.
-            reply = lane.receive(timeout, len(self.idle) + 1 >= len(self._open))
+            reply = lane.receive(request.end, len(self.idle) + 1 >= len(self._open))
         except BaseException as error:
             lane.abandon(loan)
-            raise self.explain(error, sent, timeout) from None
+            raise self.explain(error, sent) from None
         try:
             result = self.packer.unpack(reply, form, loan, LANE)
         except (Stale, MemoryUnreachable):
             lane.close()
             raise
-        except errors.BadStatus as error:
+        except errors.BadStatus:
             self.idle.append(lane)
-            error.from_live_lane = True  # type: ignore[attr-defined]
             raise
         self.idle.append(lane)
         return result
 
-    def take_avoiding(self, instances: set[int], timeout: float | None) -> Lane:
+    def take_avoiding(self, instances: set[int], request: Request) -> Lane:
         """A lane for the caller to keep a while, if possible to none of these instances."""
         for lane in self.idle[::-1]:
             if lane.instance not in instances and self._claim(lane):
                 return lane
-        return self.open(timeout)
+        return self.open(request)
 
-    def open(self, timeout: float | None) -> Lane:
+    def open(self, request: Request) -> Lane:
         """Triton picks the instance, so ask again if it picks one that has more of our lanes than another."""
         instances = self.signature.instances
         for _ in range(2 * instances - 1):
-            lane = self._open_any(timeout)
+            lane = self._open_any(request)
             load = self._open_by_instance()
             if load[lane.instance] <= (min(load.values()) if len(load) >= instances else 0):
                 break
         self._open.add(weakref.ref(lane, self._open.discard))
         return lane
 
-    def explain(self, error: BaseException, sent: bool, timeout: float | None) -> BaseException:
+    def explain(self, error: BaseException, sent: bool) -> BaseException:
         """Our error for one that ended a lane."""
         model = self.signature.name
         if isinstance(error, TimeoutError):
-            return errors.TimeoutError(
-                f"no answer from model '{model}' within {timeout} s; pass a longer timeout"
-            )
-        if not isinstance(error, LaneClosed):
+            return errors.TimeoutError()
+        if not isinstance(error, LaneClosed | Stale):
             return error
         if not sent:
             return Stale(f"the lane to model '{model}' has closed")
@@ -117,13 +111,15 @@ class Lanes:
     def _open_by_instance(self) -> Counter[int]:
         return Counter(lane.instance for ref in list(self._open) if (lane := ref()))
 
-    def _open_any(self, timeout: float | None) -> Lane:
+    def _open_any(self, request: Request) -> Lane:
         owner = current_owner()
         with owner.expect_lane() as (number, arrival):
-            note = self._reference.ask(Descriptor(Purpose.OPEN_LANE, owner.address, lane=number), timeout)
-            for _ in range(int(_CALL_BACK_SECONDS / 0.1)):
+            note = self._reference.ask(Descriptor(Purpose.OPEN_LANE, owner.address, lane=number), request)
+            for _ in range(_CALL_BACK_WAITS):
                 try:
-                    return Lane(arrival.get(timeout=0.1), note["instance"])
+                    return Lane(
+                        arrival.get(timeout=min(request.left() or 1, _WAIT_SECONDS)), note["instance"]
+                    )
                 except queue.Empty:
                     if owner.last_refusal:
                         break

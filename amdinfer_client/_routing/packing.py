@@ -10,8 +10,9 @@ import numpy as np
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._routing.inputs import as_array, as_arrays, checked_parameters, outputs_to_device
-from amdinfer_client._routing.result import Result
+from amdinfer_client._routing.result import LANE, Result
 from amdinfer_client._routing.signature import Signature
+from amdinfer_client._routing.unsent import MemoryUnreachable, NotAttached, Stale
 from shm.limits import INLINE_BYTES
 from shm.memory import host
 from shm.memory.pool import PAGE, Block
@@ -23,20 +24,6 @@ from shm.tensors.dtypes import TRITON_NAMES
 _FIRST_GUESS_LIMIT = 256 << 20
 _ndarray, _locate, _sizes = np.ndarray, host.locate, SIZES.unpack_from
 _NO_OFFER = (0, 0, 0, 0)
-
-
-class MemoryUnreachable(errors.TransportError):
-    """The worker cannot use this process's memory. Nothing has run, so another transport may be tried."""
-
-
-class NotAttached(MemoryUnreachable):
-    """The worker is still fetching a region."""
-
-
-class Stale(errors.ConnectionError):
-    """The worker behind a lane has gone, without running the request."""
-
-    may_have_run = False
 
 
 _FAILURES: dict[str, type[errors.BadStatus]] = {
@@ -82,8 +69,11 @@ class Loan:
 Packed = tuple[bytes, Form, "Loan | None"]
 
 
-def failure(note: Mapping[str, Any], model: str) -> errors.BadStatus:
-    return _FAILURES.get(note["status"], errors.BadStatus)(f"model '{model}': {note.get('message')}")
+def failure(note: Mapping[str, Any], model: str, transport: str = "") -> errors.BadStatus:
+    error = _FAILURES.get(note["status"], errors.BadStatus)(f"model '{model}': {note.get('message')}")
+    if transport == LANE:  # It would have closed if the model had changed.
+        error.model_may_differ = False  # type: ignore[attr-defined]
+    return error
 
 
 class Packer:
@@ -135,7 +125,7 @@ class Packer:
     def unpack(self, reply: bytearray, form: Form, loan: Loan | None, transport: str) -> Result:
         """Raises the worker's error, if that is what the reply holds."""
         head = bytes(reply[: _sizes(reply)[1]])
-        entries = self._replies.get(head) or self._learn_reply(head)
+        entries = self._replies.get(head) or self._learn_reply(head, transport)
         result = Result()
         result.transport = transport
         if loan is None or (loan.offer is None and loan.device is None and not loan.reason):
@@ -236,10 +226,10 @@ class Packer:
         form.room = form.known_room + varying
         self._last_varying_room = varying
 
-    def _learn_reply(self, head: bytes) -> list[Any]:
+    def _learn_reply(self, head: bytes, transport: str) -> list[Any]:
         layout = frames.parse_head(head)
         if "status" in layout.note:
-            raise failure(layout.note, self._signature.name)
+            raise failure(layout.note, self._signature.name, transport)
         entries = list(map(tuple, layout.entries))
         frames.remember(self._replies, head, entries, layout)
         return entries

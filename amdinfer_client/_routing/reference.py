@@ -1,27 +1,31 @@
-"""Triton requests that carry only a descriptor."""
+"""Triton requests that carry a descriptor in a parameter, and placeholders for the model's inputs."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from amdinfer_client import _errors as errors
-from amdinfer_client._protocols.base import Protocol
-from amdinfer_client._routing.packing import MemoryUnreachable, NotAttached, Packer, failure
+from amdinfer_client._protocols.base import Call, Protocol
+from amdinfer_client._routing import wire
+from amdinfer_client._routing.packing import Packer, failure
+from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import REFERENCE, Result
 from amdinfer_client._routing.signature import Signature
-from amdinfer_client._routing.wire import Options
+from amdinfer_client._routing.triton_shm import TritonShm
+from amdinfer_client._routing.unsent import MemoryUnreachable, NotOurs, asking
+from shm.caches import keep
 from shm.link import owner
-from shm.protocol import frames
+from shm.protocol import descriptor, frames
 from shm.protocol.descriptor import NO_OWNER, Descriptor, Purpose
 from shm.protocol.handshake import Unreachable, explain_os_error
-from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT
+from shm.protocol.reserved import DESCRIPTOR_PARAMETER, SCHEDULING_PARAMETERS
 from shm.tensors.contract import Contract
 
-_ATTACH_PATIENCE = 10.0
-_LONGEST_PAUSE = 0.1
-_SCHEDULING_PARAMETERS = ("priority", "timeout")
+_ON_THE_WIRE_BYTES = 64 << 10
+"""Larger placeholders lie in Triton's shared memory."""
 
 
 def current_owner() -> owner.Owner:
@@ -34,56 +38,71 @@ def current_owner() -> owner.Owner:
 class Reference:
     """Made with one request, which asks the worker for its declaration."""
 
-    def __init__(self, protocol: Protocol, signature: Signature, timeout: float | None) -> None:
+    def __init__(
+        self, protocol: Protocol, signature: Signature, triton_shm: TritonShm, request: Request
+    ) -> None:
         self.signature = signature
         self._protocol = protocol
-        described = self.ask(Descriptor(Purpose.DESCRIBE), timeout)
+        self._triton_shm = triton_shm if signature.placeholder_bytes > _ON_THE_WIRE_BYTES else None
+        self._placeholders: dict[int, dict[str, np.ndarray]] = {}
+        described = self.ask(Descriptor(Purpose.DESCRIBE), request)
         self.packer = Packer(signature, Contract.from_json(described), described["device"])
 
-    def ask(self, descriptor: Descriptor, timeout: float | None) -> Mapping[str, Any]:
+    def ask(self, question: Descriptor, request: Request) -> Mapping[str, Any]:
         """Send a descriptor that runs no inference, and return the note of its reply."""
-        try:
-            reply = self._exchange(descriptor, 1, Options(timeout=timeout))
-        except errors.ConnectionError as error:
-            error.may_have_run = False
-            raise
+        with asking():
+            reply = self._exchange(
+                question, Call(self.signature.name, {}, self.signature.version), 1, request
+            )
         note = frames.parse_head(frames.head_of(reply)).note
         if "status" in note:
             raise failure(note, self.signature.name)
         return note
 
-    def infer(self, inputs: Mapping[str, Any], options: Options) -> Result:
-        frame, form, loan = self.packer.pack(inputs, options.parameters)
-        descriptor = Descriptor(Purpose.INFER, current_owner().address if loan else NO_OWNER, frame)
-        if options.parameters:
-            for_triton = {
-                key: options.parameters[key] for key in _SCHEDULING_PARAMETERS if key in options.parameters
-            }
-            options = options._replace(parameters=for_triton)
-        give_up = time.monotonic() + min(_ATTACH_PATIENCE, options.timeout or _ATTACH_PATIENCE)
-        pause = 0.001
-        while True:
-            try:
-                reply = self._exchange(descriptor, form.rows or 1, options)
-            except errors.RequestRejectedError:
-                raise
-            except BaseException as error:
-                if loan and getattr(error, "may_have_run", True):
-                    loan.retire()
-                raise
-            try:
-                return self.packer.unpack(reply, form, loan, REFERENCE)
-            except NotAttached as error:
-                # The first answer may have spent all that time in Triton's queue.
-                refusal = current_owner().last_refusal
-                if (pause > 0.004 and time.monotonic() > give_up) or (refusal and pause >= _LONGEST_PAUSE):
-                    raise MemoryUnreachable(f"{error}. {refusal}") from None
-            time.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+    def infer(self, arrays: Mapping[str, Any], request: Request) -> Result:
+        if request.packed is None or request.packed[0] is not self:
+            request.packed = self, *self.packer.pack(arrays, request.parameters)
+        _, frame, form, loan = request.packed
+        call, given = request.call({}), request.parameters or {}
+        call.parameters = {key: given[key] for key in SCHEDULING_PARAMETERS if key in given}
+        address = current_owner().address if loan else NO_OWNER
+        try:
+            reply = self._exchange(Descriptor(Purpose.INFER, address, frame), call, form.rows or 1, request)
+        except BaseException as error:
+            refused = isinstance(error, errors.RequestRejectedError)
+            if loan and not refused and getattr(error, "may_have_run", True):
+                loan.retire()
+                request.packed = None
+            raise
+        return self.packer.unpack(reply, form, loan, REFERENCE)
 
-    def _exchange(self, descriptor: Descriptor, rows: int, options: Options) -> bytearray:
-        tensor = descriptor.encode(rows if self.signature.max_batch_size else None)
-        outputs: Any = self._protocol.infer(
-            options.call(self.signature, {DESCRIPTOR_INPUT: tensor}), options.timeout
-        )
-        return bytearray(outputs[REPLY_OUTPUT].data)
+    def _exchange(self, sent: Descriptor, call: Call, rows: int, request: Request) -> bytearray:
+        call.inputs = self._placeholders.get(rows) or self._new_placeholders(rows)
+        call.parameters = {**(call.parameters or {}), DESCRIPTOR_PARAMETER: sent.encode(call.model)}
+        call.opaque_output = self.signature.outputs[0].name
+        try:
+            outputs: Any = self._send(call, request)
+        except errors.BadStatus as error:
+            if type(error) is errors.BadStatus:  # Our workers answer in a frame, even when they fail.
+                error.model_may_differ = True  # type: ignore[attr-defined]
+            raise
+        if (reply := descriptor.unwrap_reply(outputs.get(call.opaque_output, b""))) is None:
+            raise NotOurs(f"model '{call.model}' is no longer run by an amdinfer worker")
+        return reply
+
+    def _send(self, call: Call, request: Request) -> Mapping[str, Any]:
+        if self._triton_shm:
+            try:
+                return self._triton_shm.send_blanks(call, request)
+            except MemoryUnreachable:
+                self._triton_shm = None
+        return wire.send(self._protocol, call, request)
+
+    def _new_placeholders(self, rows: int) -> dict[str, np.ndarray]:
+        """They have the request's rows, for Triton to count, as long as that is cheap."""
+        signature = self.signature
+        if rows > 1 and rows * signature.placeholder_bytes > _ON_THE_WIRE_BYTES:
+            return self._placeholders.get(1) or self._new_placeholders(1)
+        batch = (rows,) if signature.max_batch_size else ()
+        made = {t.name: np.zeros((*batch, *t.dims[len(batch) :]), t.dtype) for t in signature.placeholders}
+        return keep(self._placeholders, rows, made)

@@ -1,155 +1,186 @@
-"""Keeps a route for each model, and notices when a model has changed under it."""
+"""Keeps a route to each model, and holds the one loop that sends a request again."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+import time
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from amdinfer_client import _errors as errors
-from amdinfer_client._protocols.base import Parameters, Protocol
-from amdinfer_client._routing import wire
-from amdinfer_client._routing.inputs import as_arrays, checked_parameters
-from amdinfer_client._routing.packing import MemoryUnreachable, Stale
-from amdinfer_client._routing.result import LANE, Result
+from amdinfer_client._control.operations import Control
+from amdinfer_client._protocols.base import Protocol
+from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.route import Route
-from amdinfer_client._routing.signature import Signature
+from amdinfer_client._routing.signature import Signature, names_our_worker
 from amdinfer_client._routing.triton_shm import Outgrown, TritonShm
+from amdinfer_client._routing.unsent import MemoryUnreachable, NoRoom, NotAttached, NotOurs, Stale, asking
+from shm.link import beacon, owner
 
-_ATTEMPTS = 3
+_MISSES = 2
+"""How often one request may find that the server is not as this client knew it."""
+_ATTACH_WAITS = 100
+_LONGEST_PAUSE = 0.1
 
 
 class Router:
     """Safe to share between threads and across `fork`."""
 
-    def __init__(self, protocol: Protocol, *, prefer_lane: bool = False) -> None:
+    def __init__(self, protocol: Protocol, control: Control) -> None:
         self._protocol = protocol
-        self._prefer_lane = prefer_lane
+        self._control = control
         self._routes: dict[tuple[str, str], Route] = {}
         self._triton_shm = TritonShm(protocol)
 
-    def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, Any],
-        transport: str = "auto",
-        version: str = "",
-        parameters: Parameters | None = None,
-        request_id: str = "",
-        headers: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-        prefer_lane: bool = False,
-    ) -> Result:
-        """A request is sent again only if it is known not to have run."""
-        # Headers are for Triton and the proxies before it, which a lane passes by.
-        prefer_lane = (prefer_lane or self._prefer_lane) and not headers
-        attempts = _ATTEMPTS
+    def run(self, request: Request, attempt: Callable[[Route, Request], Any] = Route.infer) -> Any:
+        """Make attempts until one succeeds, `recover` gives up, or the request's deadline passes."""
         while True:
-            route = self._routes.get((model, version)) or self.route(model, version, timeout)
-            attempts -= 1
+            route = None
             try:
-                if route.lanes and (transport == LANE or (prefer_lane and transport == "auto")):
-                    return route.lanes.infer(inputs, parameters, timeout)
-                return route.infer(
-                    inputs, transport, prefer_lane, wire.Options(parameters, request_id, headers, timeout)
-                )
-            except Stale as error:
-                self.drop(route)
-                if not attempts:
-                    raise errors.ConnectionError(str(error)) from None
-            except MemoryUnreachable as error:
-                if transport != "auto" or not attempts:
-                    raise errors.TransportError(str(error)) from None
-                route.refuse(error)
-            except (errors.ModelNotFoundError, errors.ConnectionError, Outgrown):
-                self.drop(route)
+                route = self._routes.get(request.key) or self.route(request)
+                return attempt(route, request)
+            except errors.BadStatus as error:
+                self.recover(error, route, request)
+
+    def recover(self, error: errors.BadStatus, route: Route | None, request: Request) -> None:
+        """Return if the request is to be sent again, and raise if not."""
+        try:
+            if not (route and self._adapt(error, route, request)):
+                raise error
+        except errors.TimeoutError:
+            raise errors.TimeoutError(
+                f"no answer from model '{request.key[0]}' at {self._protocol.address} within "
+                f"{request.timeout} s; pass a longer timeout"
+            ) from None
+        except (errors.ConnectionError, errors.ModelNotFoundError) as loss:
+            if not _wait_out(loss, request):
                 raise
-            except (errors.RequestRejectedError, errors.TransportError) as error:
-                if not attempts or hasattr(error, "from_live_lane") or not self._has_changed(route, timeout):
-                    raise
-                # If the model is still called in the same way, it was the worker itself that refused.
-                if _manner(self.route(model, version, timeout).signature) == _manner(route.signature):
-                    raise
+        finally:
+            del error  # Its traceback holds this frame, and a cycle would keep the request's memory.
 
-    def stream(
-        self,
-        model: str,
-        inputs: Mapping[str, Any],
-        *,
-        version: str = "",
-        parameters: Parameters | None = None,
-        request_id: str = "",
-        headers: Mapping[str, str] | None = None,
-        timeout: float | None = None,
-    ) -> Generator[dict[str, np.ndarray], None, None]:
-        signature = self.signature(model, version, refresh=True, timeout=timeout)
-        arrays = as_arrays(inputs, signature)
-        signature.plan_for(arrays)
-        options = wire.Options(checked_parameters(parameters), request_id, headers, timeout)
-        if signature.streaming:
-            return wire.stream(self._protocol, signature, arrays, options)
-        return (self.infer(model, arrays, "auto", version, *options) for _ in range(1))
+    def stream(self, request: Request, strict: bool) -> Generator[Any, None, None]:
+        """Only what fails before the first answer can be sent again."""
 
-    def signature(
-        self, model: str, version: str = "", *, refresh: bool = False, timeout: float | None = None
-    ) -> Signature:
-        route = self._routes.get((model, version))
-        if route and not (refresh and self._has_changed(route, timeout)):
-            return route.signature
-        return self.route(model, version, timeout).signature
+        def answers(seconds_left: float) -> Generator[Any, None, None]:
+            request.end = time.monotonic() + seconds_left  # The clock stands until the caller asks.
+            first, rest = self.run(request, partial(Route.stream, strict=strict))
+            try:
+                if first is not None:
+                    yield first
+                    yield from rest or ()
+            finally:
+                if rest:
+                    rest.close()
 
-    def route(self, model: str, version: str, timeout: float | None) -> Route:
-        if route := self._routes.get((model, version)):
-            return route
-        signature = Signature.from_config(model, version, self._config(model, version, timeout))
-        return self._routes.setdefault((model, version), Route(self._protocol, signature, self._triton_shm))
+        return answers(request.end - time.monotonic())
 
-    def drop(self, route: Route) -> None:
-        key = route.signature.name, route.signature.version
-        if self._routes.get(key) is route:
-            self._routes.pop(key, None)
-        route.close()
+    def signature(self, request: Request, refresh: bool = False) -> Signature:
+        def attempt(route: Route, _: Request) -> Signature:
+            return self._refresh(route, request, thorough=False) if is_cached else route.signature
+
+        is_cached = refresh and request.key in self._routes
+        return self.run(request, attempt)
+
+    def route(self, request: Request) -> Route:
+        return self._routes.get(request.key) or self._keep(self._read(request, self._config(request)))
 
     def forget(self, model: str) -> None:
         for route in list(self._routes.values()):
             if route.signature.name == model:
-                self.drop(route)
+                self._drop(route)
 
     def close(self) -> None:
         for route in list(self._routes.values()):
-            self.drop(route)
+            self._drop(route)
         self._triton_shm.close()
 
-    def _config(self, model: str, version: str, timeout: float | None) -> dict[str, Any]:
+    def _adapt(self, error: errors.BadStatus, route: Route, request: Request) -> bool:
+        """Learn from a failure. True only if the request did not run, and another attempt will differ."""
+        if isinstance(error, NotAttached) and request.waits < _ATTACH_WAITS:
+            pause = min(0.001 * 2**request.waits, _LONGEST_PAUSE)
+            request.waits += 1
+            if not (pause == _LONGEST_PAUSE and owner.current().last_refusal):
+                time.sleep(min(pause, request.left() or pause))
+                return True
+        if isinstance(error, MemoryUnreachable):
+            if request.transport != "auto" or request.refusal:
+                return False
+            request.refusal = str(error)
+            if not isinstance(error, NoRoom):
+                route.chooser.refuse(request.refusal)
+            return True
+        request.misses += 1
+        if isinstance(error, errors.ConnectionError | errors.ModelNotFoundError | Outgrown):
+            self._drop(route)
+            if isinstance(error, NotOurs) and self._config(request) == route.signature.config:
+                self._keep(replace(route.signature, has_worker=False))
+            return isinstance(error, Stale) and request.misses <= _MISSES
+        refused = isinstance(error, errors.RequestRejectedError | errors.TransportError)
+        if getattr(error, "model_may_differ", refused) and request.misses <= _MISSES:
+            # If the model is still called in the same way, it was the model itself that refused.
+            return self._refresh(route, request, thorough=True).manner != route.signature.manner
+        return False
+
+    def _refresh(self, route: Route, request: Request, thorough: bool) -> Signature:
+        """The same config may hide another `model.py`, which only a `thorough` look can tell."""
+        known = route.signature
+        try:
+            config = self._config(request)
+        except errors.ModelNotFoundError:
+            self._drop(route)
+            raise
+        if (thorough or config != known.config) and (found := self._read(request, config)) != known:
+            self._drop(route)
+            return self._keep(found).signature
+        return known
+
+    def _read(self, request: Request, config: dict[str, Any]) -> Signature:
+        has_worker = names_our_worker(config)
+        if not has_worker and config.get("backend") == "python":
+            # Nothing in its config tells a worker from another Python model, and a trial would run that.
+            with asking():
+                vouched = self._control.runs_worker(request.key[0], request.left())
+            has_worker = beacon.is_lit(config) if vouched is None else vouched
+        return Signature(*request.key, config, has_worker)
+
+    def _config(self, request: Request) -> dict[str, Any]:
+        model, version = request.key
         if not (isinstance(model, str) and model and isinstance(version, str)):
             raise errors.RequestRejectedError(
                 f"a model's name and version are text, not {model!r} and {version!r}"
             )
         try:
-            return self._protocol.model_config(model, version, timeout)
-        except errors.ConnectionError as error:
-            error.may_have_run = False
-            raise
+            with asking():
+                return self._protocol.model_config(model, version, request.left())
         except errors.RequestRejectedError as error:
             raise errors.ModelNotFoundError(
                 f"model '{model}' is not loaded, or was unloaded: {error}"
             ) from None
 
-    def _has_changed(self, route: Route, timeout: float | None) -> bool:
-        try:
-            changed = (
-                self._config(route.signature.name, route.signature.version, timeout) != route.signature.config
-            )
-        except errors.ModelNotFoundError:
-            changed = True
-        if changed:
-            self.drop(route)
-        return changed
+    def _keep(self, signature: Signature) -> Route:
+        route = Route(self._protocol, signature, self._triton_shm)
+        return self._routes.setdefault((signature.name, signature.version), route)
+
+    def _drop(self, route: Route) -> None:
+        key = route.signature.name, route.signature.version
+        if self._routes.get(key) is route:
+            self._routes.pop(key, None)
+        route.close()
 
 
-def _manner(signature: Signature) -> tuple[Any, ...]:
-    """All that decides whether a request gets as far as the model."""
-    outputs = [tensor.name for tensor in signature.outputs]
-    wire_dims = [dims for (key, _), dims in signature.wire_dims.items() if key == "input"]
-    return signature.inputs, outputs, wire_dims, signature.max_batch_size, signature.ours, signature.streaming
+def _wait_out(loss: errors.BadStatus, request: Request) -> bool:
+    """Pause while a stage's worker or server comes back. False if it may not wait, or not any longer."""
+    if (patience := request.patience) is None:
+        return False
+    # A missing model is one that is coming back only if its worker or server has just been lost.
+    if isinstance(loss, errors.ConnectionError):
+        patience.down_since = patience.down_since or time.monotonic()
+        request.lost_runs += loss.may_have_run
+    since = patience.down_since
+    if request.lost_runs > patience.resends or since is None or time.monotonic() - since > patience.reconnect:
+        return False
+    time.sleep(_LONGEST_PAUSE)
+    request.misses = 0
+    request.restart()
+    return True

@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import math
 import os
-import re
 import shutil
+import threading
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._protocols.base import Protocol, SharedTensor
+from amdinfer_client._limits import Deadline
+from amdinfer_client._protocols import wording
+from amdinfer_client._protocols.base import Call, Protocol, SharedTensor
 from amdinfer_client._routing import wire
 from amdinfer_client._routing.inputs import device_of
-from amdinfer_client._routing.packing import MemoryUnreachable
+from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.signature import Signature
+from amdinfer_client._routing.unsent import MemoryUnreachable, NoRoom, Stale, asking
 from shm import forks
 from shm.memory import host, named
 from shm.memory.pool import Block, Pool
 from shm.protocol.handshake import explain_os_error
 from shm.protocol.reserved import TRITON_SHM_PARAMETER
-from shm.tensors.contract import Plan
 
 _ARENA_BYTES = 4 << 20
 _SPARE_BYTES = 512 << 20
-_CONTROL_SECONDS = 10.0
-_UNKNOWN_REGION = re.compile(r"Unable to find (\w+ )?shared memory region: 'amdinfer-")
-_TOO_SMALL = "shared memory size specified with the request for output"
+_CLOSE_SECONDS = 10.0
 
 
 class Outgrown(errors.BadStatus):
@@ -40,35 +41,42 @@ class Outgrown(errors.BadStatus):
 
 
 class _Registry:
-    """The regions that one client has registered with one server."""
+    """The regions that one client has registered with one server.
+
+    A region that is closed is unregistered by a later request, since a finaliser must not use the network.
+    Those of a client that was never closed are left to the next one, like those of a process that died.
+    """
 
     def __init__(self, protocol: Protocol) -> None:
         self.protocol = protocol
         self.names: dict[str, bool] = {}
         """Whether each is on a GPU."""
         self.closed: deque[str] = deque()
+        self.caller = threading.local()
+        """Its `deadline` is that of the request for which this thread makes a region."""
         self._pid = os.getpid()
 
-    def add(self, name: str, cuda: bool) -> None:
-        if cuda not in self.names.values():
-            # Ours was accepted, so the server sees our /dev/shm, and its files tell whose owners are dead.
-            for other in filter(named.is_abandoned, self.protocol.registered_regions(cuda, _CONTROL_SECONDS)):
-                with contextlib.suppress(errors.BadStatus):
-                    self.protocol.unregister_region(other, cuda, _CONTROL_SECONDS)
+    def add(self, name: str, cuda: bool, deadline: Deadline) -> None:
+        is_first = cuda not in self.names.values()
         self.names[name] = cuda
+        if is_first:
+            # Ours was accepted, so the server sees our /dev/shm, and its files tell whose owners are dead.
+            for other in filter(named.is_abandoned, self.protocol.registered_regions(cuda, deadline.left())):
+                with contextlib.suppress(errors.BadStatus):
+                    self.protocol.unregister_region(other, cuda, deadline.left())
 
-    def unregister_closed(self) -> None:
+    def unregister_closed(self, deadline: Deadline) -> None:
         if not self.closed or self._pid != os.getpid():
             return
         with contextlib.suppress(IndexError, errors.RuntimeError):  # None is left, or the server has gone.
             for _ in range(len(self.closed)):
-                self._unregister(self.closed.popleft())
+                self._unregister(self.closed.popleft(), deadline)
 
-    def _unregister(self, name: str) -> None:
+    def _unregister(self, name: str, deadline: Deadline) -> None:
         if (cuda := self.names.pop(name, None)) is None:
             return
         try:
-            self.protocol.unregister_region(name, cuda, _CONTROL_SECONDS)
+            self.protocol.unregister_region(name, cuda, deadline.left())
         except errors.BadStatus as error:
             # Triton refuses while a request that timed out still uses it. Try again after a later one.
             self.names[name] = cuda
@@ -76,16 +84,16 @@ class _Registry:
             if isinstance(error, errors.ConnectionError | errors.TimeoutError):
                 raise
 
-    def close(self) -> None:
+    def close(self, deadline: Deadline) -> None:
         self.closed.extend(list(self.names))
-        self.unregister_closed()
+        self.unregister_closed(deadline)
 
 
 class _Region:
     """A registered arena. One on a GPU has a file too, whose lock shows that its owner lives."""
 
     def __init__(self, registry: _Registry, device: int | None, nbytes: int) -> None:
-        self._registry = registry
+        self._registry, deadline = registry, registry.caller.deadline
         try:
             self._file = named.NamedRegion(nbytes if device is None else 0)
         except OSError as error:
@@ -97,18 +105,17 @@ class _Region:
             if device is None:
                 self.address = host.address_of(np.frombuffer(self._file.memory, np.uint8))
                 self.view: Any = host.host_view
-                registry.protocol.register_host_region(self.name, self._file.key, nbytes, _CONTROL_SECONDS)
+                registry.protocol.register_host_region(self.name, self._file.key, nbytes, deadline.left())
             else:
                 from shm.cuda.memory import DeviceMemory
 
                 memory = DeviceMemory(device, nbytes)
                 self.address, self.view = memory.address, memory.view
                 registry.protocol.register_cuda_region(
-                    self.name, memory.handle, device, nbytes, _CONTROL_SECONDS
+                    self.name, memory.handle, device, nbytes, deadline.left()
                 )
-            registry.add(self.name, device is not None)
-        except errors.ConnectionError as error:
-            error.may_have_run = False
+            registry.add(self.name, device is not None, deadline)
+        except (errors.ConnectionError, errors.TimeoutError):
             raise
         except errors.BadStatus as error:
             raise MemoryUnreachable(
@@ -129,33 +136,24 @@ class TritonShm:
         self._protocol = protocol
         self.reset_in_child()
         forks.watch(self)
+        _live.add(self)
 
     def reset_in_child(self) -> None:
         self._pools: dict[int | None, Pool] = {}
         self._registry = _Registry(self._protocol)
-        weakref.finalize(self, self._registry.close)
 
-    def infer(
-        self, signature: Signature, arrays: Mapping[str, Any], plan: Plan, options: wire.Options
-    ) -> dict[str, Any]:
-        for _ in range(2):
-            try:
-                return self._attempt(signature, arrays, plan, options)
-            except errors.RequestRejectedError as error:
-                if not _UNKNOWN_REGION.search(str(error)):
-                    raise
-                self.close()  # The server has restarted, or another replica answered.
-            finally:
-                self._registry.unregister_closed()
-        raise MemoryUnreachable("the server that answered is not the one that registered the shared memory")
-
-    def close(self) -> None:
+    def close(self, deadline: Deadline | None = None) -> None:
         self._pools = {}
-        self._registry.close()
+        self._registry.close(deadline or Deadline(_CLOSE_SECONDS))
 
-    def _attempt(
-        self, signature: Signature, arrays: Mapping[str, Any], plan: Plan, options: wire.Options
-    ) -> dict[str, Any]:
+    def send_blanks(self, call: Call, request: Request) -> dict[str, Any]:
+        """Send a call whose inputs are placeholders. Nothing reads those, so they all lie in one block."""
+        block = self._allocate(max(tensor.nbytes for tensor in call.inputs.values()), None, request)
+        inputs = {name: _place(block, tensor) for name, tensor in call.inputs.items()}
+        return self._send(replace(call, inputs=inputs), request)
+
+    def infer(self, signature: Signature, request: Request) -> dict[str, Any]:
+        arrays, plan = request.check(signature)
         device = device_of(arrays)
         blocks: list[Block] = []
         inputs: dict[str, Any] = {}
@@ -163,16 +161,14 @@ class TritonShm:
             if array.dtype.hasobject or not array.size:
                 inputs[name] = wire.on_host(array)
                 continue
-            block = self._allocate(array.nbytes, None if type(array) is np.ndarray else device)
+            block = self._allocate(array.nbytes, None if type(array) is np.ndarray else device, request)
             block.view(array.shape, array.dtype)[...] = array
             blocks.append(block)
-            inputs[name] = SharedTensor(
-                block.region.name, block.offset, array.nbytes, array.dtype, array.shape
-            )
+            inputs[name] = _place(block, array)
         # An output of unknown size takes the wire: Triton would fail the finished work if it did not fit.
         known = [output for output in plan.known if output.nbytes and not output.dtype.hasobject]
-        offered = {output.name: self._allocate(output.nbytes, device) for output in known}
-        call = options.call(signature, inputs)
+        offered = {output.name: self._allocate(output.nbytes, device, request) for output in known}
+        call = request.call(inputs)
         if offered:
             call.shared_outputs = dict.fromkeys(plan.outputs) | {
                 name: SharedTensor(block.region.name, block.offset, block.nbytes)
@@ -185,9 +181,9 @@ class TritonShm:
 
             finish_queued_work(device)
         try:
-            outputs: dict[str, Any] = self._protocol.infer(call, options.timeout)
+            outputs = self._send(call, request)
         except BaseException as error:
-            if _TOO_SMALL in str(error):
+            if wording.says(error, wording.REGION_TOO_SMALL):
                 raise Outgrown(
                     f"model '{signature.name}' has changed, or returned more than it declares ({error}); "
                     "the next call reads its config again"
@@ -203,7 +199,19 @@ class TritonShm:
                 outputs[name] = block.view(place.shape, place.dtype)
         return wire.in_model_shapes(signature, outputs)
 
-    def _allocate(self, nbytes: int, device: int | None) -> Block:
+    def _send(self, call: Call, request: Request) -> dict[str, Any]:
+        try:
+            return wire.send(self._protocol, call, request)
+        except errors.RequestRejectedError as error:
+            if not wording.says(error, wording.UNKNOWN_REGION):
+                raise
+            self.close(request)  # The server has restarted, or another replica answered.
+            cause = "the server that answered is not the one that registered the shared memory"
+            raise (MemoryUnreachable if request.misses else Stale)(cause) from None
+        finally:
+            self._registry.unregister_closed(request)
+
+    def _allocate(self, nbytes: int, device: int | None, deadline: Deadline) -> Block:
         if (pool := self._pools.get(device)) is None:
             # Triton's Python backend needs room in /dev/shm too, and Docker gives it only 64 MB.
             spare = (
@@ -214,4 +222,24 @@ class TritonShm:
             pool = self._pools.setdefault(
                 device, Pool(partial(_Region, self._registry, device), _ARENA_BYTES, spare)
             )
-        return pool.allocate(nbytes)
+        self._registry.caller.deadline = deadline
+        try:
+            with asking():
+                return pool.allocate(nbytes)
+        except MemoryError as error:
+            raise NoRoom(str(error)) from None
+        finally:
+            del self._registry.caller.deadline
+
+
+def _place(block: Block, tensor: Any) -> SharedTensor:
+    return SharedTensor(block.region.name, block.offset, tensor.nbytes, tensor.dtype, tensor.shape)
+
+
+_live: weakref.WeakSet[TritonShm] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for each in list(_live):
+        each.close()

@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._protocols.base import Call, Parameters, Protocol
+from amdinfer_client._protocols import wording
+from amdinfer_client._protocols.base import Call, Protocol
+from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.signature import Signature
 from shm.tensors.spec import Tensor
-
-
-class Options(NamedTuple):
-    parameters: Parameters | None = None
-    request_id: str = ""
-    headers: Mapping[str, str] | None = None
-    timeout: float | None = None
-
-    def call(self, signature: Signature, inputs: Mapping[str, Any]) -> Call:
-        return Call(signature.name, inputs, signature.version, self.parameters, self.request_id, self.headers)
 
 
 def in_wire_shapes(signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,24 +38,38 @@ def on_host(array: Any) -> np.ndarray:
     return np.ascontiguousarray(array if type(array) is np.ndarray else array.get())
 
 
-def infer(
-    protocol: Protocol, signature: Signature, arrays: Mapping[str, Any], options: Options
-) -> dict[str, Any]:
-    inputs = {name: on_host(array) for name, array in in_wire_shapes(signature, arrays).items()}
-    return in_model_shapes(signature, protocol.infer(options.call(signature, inputs), options.timeout))
+def infer(protocol: Protocol, signature: Signature, request: Request) -> dict[str, Any]:
+    return in_model_shapes(signature, send(protocol, _call(signature, request), request))
+
+
+def send(protocol: Protocol, call: Call, request: Request) -> dict[str, Any]:
+    try:
+        return protocol.infer(call, request.left())
+    except errors.BadStatus as error:
+        if not wording.POOL_FULL.search(str(error)):
+            raise
+        size = sum(tensor.nbytes for tensor in call.inputs.values())
+        raise errors.BadStatus(
+            f"the server's /dev/shm is full: Triton needs room there for the request's tensors ({size:,} "
+            "bytes) and the outputs. Enlarge it (Docker: --shm-size), or call by reference, which needs none "
+            "for inputs of free size"
+        ) from error
 
 
 def stream(
-    protocol: Protocol, signature: Signature, arrays: Mapping[str, Any], options: Options
+    protocol: Protocol, signature: Signature, request: Request
 ) -> Generator[dict[str, np.ndarray], None, None]:
-    inputs = {name: on_host(array) for name, array in in_wire_shapes(signature, arrays).items()}
+    call = _call(signature, request)
+    answers = protocol.stream(call, request.left(), request.timeout)
     if protocol.streams_keep_shapes:
-        yield from protocol.stream(options.call(signature, inputs), options.timeout, options.timeout)
+        yield from answers
         return
-    for tensor in (*(tensor for tensor in signature.inputs if tensor.name in inputs), *signature.outputs):
+    for tensor in (
+        *(tensor for tensor in signature.inputs if tensor.name in call.inputs),
+        *signature.outputs,
+    ):
         if tensor.dims.count(-1) > 1 or tensor.dtype == np.float16:
             raise errors.TransportError(f"Triton cannot stream {tensor} over HTTP; use GrpcClient")
-    answers = protocol.stream(options.call(signature, inputs), options.timeout, options.timeout)
     try:
         for answer in answers:
             found = [tensor for tensor in signature.outputs if tensor.name in answer]
@@ -71,6 +77,11 @@ def stream(
                 yield {tensor.name: _from_json(answer[tensor.name], tensor) for tensor in found}
     finally:
         answers.close()
+
+
+def _call(signature: Signature, request: Request) -> Call:
+    arrays = in_wire_shapes(signature, request.check(signature)[0])
+    return request.call({name: on_host(array) for name, array in arrays.items()})
 
 
 def _from_json(values: np.ndarray, tensor: Tensor) -> np.ndarray:

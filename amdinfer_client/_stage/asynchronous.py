@@ -3,40 +3,42 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from amdinfer_client._stage.items import Item
-
-if TYPE_CHECKING:
-    from amdinfer_client._stage.stage import InferenceStage
+from amdinfer_client._stage.sender import Sender
 
 _END = object()
 
 
-async def run(stage: InferenceStage, items: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
+async def run(
+    sender: Sender,
+    open_item: Callable[[int, Any], Item],
+    collect: Callable[[Item, Any], Any],
+    max_in_flight: int,
+    items: Iterable[Any] | AsyncIterable[Any],
+) -> AsyncGenerator[Any, None]:
     loop = asyncio.get_running_loop()
-    threads = ThreadPoolExecutor(stage._max_in_flight + 1, "inference-stage")
+    threads = ThreadPoolExecutor(max_in_flight + 1, "inference-stage")
     window: asyncio.Queue[tuple[Item, asyncio.Future[Any] | None] | None] = asyncio.Queue()
-    room = asyncio.Semaphore(stage._max_in_flight)
+    room = asyncio.Semaphore(max_in_flight)
     unfinished: set[Item] = set()
 
     async def feed() -> None:
         try:
             with suppress(Exception):  # Fetched off the loop; a failure shows again with the first item.
-                await loop.run_in_executor(threads, stage._sender.signature)
+                await loop.run_in_executor(threads, sender.signature)
             index = 0
             await room.acquire()
             async for given in items if isinstance(items, AsyncIterable) else _off_the_loop(items, threads):
-                item = stage._open_item(index, given)
+                item = open_item(index, given)
                 unfinished.add(item)
                 index += 1
                 for piece in item.pieces or (None,):
-                    answer = (
-                        None if piece is None else loop.run_in_executor(threads, stage._sender.infer, piece)
-                    )
+                    answer = None if piece is None else loop.run_in_executor(threads, sender.infer, piece)
                     window.put_nowait((item, answer))
                     await room.acquire()
         finally:
@@ -49,7 +51,7 @@ async def run(stage: InferenceStage, items: Iterable[Any] | AsyncIterable[Any]) 
             item, answer = entry
             if answer is not None:
                 await asyncio.wait([answer])
-            outcome = stage._collect(item, answer, stage._yields_errors)
+            outcome = collect(item, answer)
             room.release()
             if outcome is not None:
                 unfinished.remove(item)

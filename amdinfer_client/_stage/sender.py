@@ -1,18 +1,14 @@
-"""Sends one request at a time for a stage, and rides out a restart of the worker or the server."""
+"""What all the requests of a stage have in common."""
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass
 
-from amdinfer_client import _errors as errors
 from amdinfer_client._protocols.base import Parameters
 from amdinfer_client._routing import Result, Router, Signature
+from amdinfer_client._routing.request import Patience, Request
+from amdinfer_client._routing.route import Route
 from amdinfer_client._stage.items import Piece
-
-_RETRY_PAUSE = 0.1
-_RESENDS = 2
-"""So that an item which itself kills the worker cannot do so for ever."""
 
 
 @dataclass
@@ -23,36 +19,31 @@ class Sender:
     transport: str
     parameters: Parameters | None
     timeout: float | None
-    resend: bool
-    reconnect: float
-    down_since: float | None = None
+    patience: Patience
     _signature: Signature | None = None
 
     def signature(self) -> Signature:
         """The latest one that was seen. Only the first call needs the server."""
         if self._signature is None:
-            self._signature = self.router.signature(self.model, self.version, timeout=self.timeout)
+            self._signature = self.router.signature(self.request({}))
+            self.patience.down_since = None
         return self._signature
 
-    def infer(self, piece: Piece, runs_so_far: int = 0) -> Result:
-        resends = _RESENDS - runs_so_far if self.resend else 0
-        target = self.transport, self.version, self.parameters
-        while True:
-            try:
-                self._signature = self.router.signature(self.model, self.version, timeout=self.timeout)
-                result = self.router.infer(self.model, piece, *target, timeout=self.timeout, prefer_lane=True)
-            except (errors.ConnectionError, errors.ModelNotFoundError) as error:
-                # A missing model is one that is coming back only if its worker or server has just been lost.
-                if isinstance(error, errors.ConnectionError):
-                    self.note_outage()
-                    resends -= error.may_have_run
-                since = self.down_since
-                if resends < 0 or since is None or time.monotonic() - since > self.reconnect:
-                    raise
-                time.sleep(_RETRY_PAUSE)
-            else:
-                self.down_since = None
-                return result
+    def request(self, piece: Piece) -> Request:
+        request = Request(
+            self.model, self.version, self.timeout, piece, self.transport, True, self.parameters
+        )
+        request.patience = self.patience
+        return request
 
-    def note_outage(self) -> None:
-        self.down_since = self.down_since or time.monotonic()
+    def infer(self, piece: Piece) -> Result:
+        return self.run(self.request(piece))
+
+    def run(self, request: Request) -> Result:
+        result = self.router.run(request, self._attempt)
+        self.patience.down_since = None
+        return result
+
+    def _attempt(self, route: Route, request: Request) -> Result:
+        self._signature = route.signature
+        return route.infer(request)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, overload
 
 import shm
 from amdinfer_client._client import Client
+from amdinfer_client._clients import HttpClient
 from amdinfer_client._errors import InvalidArgumentError
 from amdinfer_client._limits import NOT_GIVEN, Timeout
 from amdinfer_client._protocols.base import Parameters
 from amdinfer_client._routing import Result
+from amdinfer_client._routing.choosing import check_transport
 from amdinfer_client._routing.inputs import checked_parameters
-from amdinfer_client._routing.route import check_transport
+from amdinfer_client._routing.request import Patience
 from amdinfer_client._stage import items as pieces
 from amdinfer_client._stage.items import Item
 from amdinfer_client._stage.pipeline import Pipeline, Ticket
@@ -23,6 +26,8 @@ from shm.tensors.spec import describe
 
 Inputs = Mapping[str, Any]
 MAX_IN_FLIGHT = 256
+_RESENDS = 2
+"""So that an item which itself kills the worker cannot do so for ever."""
 
 
 class InferenceStage:
@@ -48,8 +53,6 @@ class InferenceStage:
         resend: bool = False,
         reconnect: float = 30.0,
     ) -> None:
-        from amdinfer_client._clients import HttpClient
-
         if not 1 <= max_in_flight <= MAX_IN_FLIGHT:
             raise InvalidArgumentError(
                 f"max_in_flight must be from 1 to {MAX_IN_FLIGHT}, not {max_in_flight}"
@@ -69,8 +72,7 @@ class InferenceStage:
             transport,
             checked_parameters(parameters),
             self._client._limit(timeout),
-            resend,
-            reconnect,
+            Patience(reconnect, _RESENDS if resend else 0),
         )
         self._max_in_flight = max_in_flight
         self._yields_errors = errors == "yield"
@@ -96,7 +98,8 @@ class InferenceStage:
         """`map` for `async for`, over either kind of iterable."""
         from amdinfer_client._stage.asynchronous import run
 
-        return run(self, _iterable(items))
+        collect = partial(self._collect, yields_errors=self._yields_errors)
+        return run(self._sender, self._open_item, collect, self._max_in_flight, _iterable(items))
 
     def __call__(self, batch: Inputs) -> dict[str, Any]:
         """Run one batch of columns, as Ray Data's `map_batches` does. Other columns pass through."""

@@ -29,7 +29,13 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
         raise WorkerError(f"{worker_class.__name__} must derive from Worker or StreamingWorker")
     device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
     directory = Path(args["model_repository"], args["model_version"])
-    settings = model_config.settings_from(json.loads(args["model_config"]), directory, device)
+    config = json.loads(args["model_config"])
+    settings = model_config.settings_from(config, directory, device)
+    if not settings.outputs:
+        raise WorkerError(
+            f"the config of '{settings.name}' lists no outputs, and --disable-auto-complete-config keeps its "
+            "worker from filling them in; list its tensors, or drop that flag"
+        )
     contract = model_config.contract_from(worker_class.declare(settings), settings)
     if model_config.has_bytes(contract) and not tensors.can_carry_bytes():
         raise WorkerError(
@@ -40,7 +46,7 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
     worker = worker_class(settings)
     if isinstance(worker, StreamingWorker):
         return StreamingInstance(worker, contract, settings.name)
-    return UnaryInstance(worker, contract, settings.name)
+    return UnaryInstance(worker, contract, config)
 
 
 def _allow_many_files() -> None:

@@ -13,9 +13,9 @@ import triton_python_backend_utils as pb_utils
 from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.metrics import Metrics, tally_samples
 from amdinfer_worker.errors import WorkerError
+from amdinfer_worker.running.engine import placement_for
 from amdinfer_worker.running.jobs import Job, Tally
 from amdinfer_worker.running.outputs import checked_outputs, explain
-from amdinfer_worker.running.placement import placement_for
 from amdinfer_worker.running.pulse import Pulse
 from amdinfer_worker.running.turns import Turns
 from amdinfer_worker.worker import Arrays, Inputs, StreamingWorker
@@ -54,7 +54,7 @@ class StreamingInstance:
                     raise WorkerError(
                         f"the worker has its limit of {limits.MAX_STREAMS} streams; try again later"
                     )
-                inputs = tensors.request_inputs(request, request.inputs())
+                inputs = tensors.request_inputs(request, tensors.request_parameters(request))
                 # They outlive this call.
                 inputs.update({name: array.copy() for name, array in inputs.items()})
                 self._streams.put(_Stream(sender, self._answers(inputs)))

@@ -81,10 +81,14 @@ def can_carry_bytes() -> bool:
         return False
 
 
-def request_inputs(request: Any, tensors: list[Any]) -> Inputs:
-    inputs = Inputs({tensor.name(): to_array(tensor) for tensor in tensors})
-    if (parameters := request.parameters()) != "{}":
-        inputs.parameters = MappingProxyType(json.loads(parameters))
+def request_parameters(request: Any) -> dict[str, Any]:
+    return {} if (text := request.parameters()) == "{}" else json.loads(text)
+
+
+def request_inputs(request: Any, parameters: dict[str, Any]) -> Inputs:
+    inputs = Inputs({tensor.name(): to_array(tensor) for tensor in request.inputs()})
+    if parameters:
+        inputs.parameters = MappingProxyType(parameters)
     return inputs
 
 
@@ -100,3 +104,7 @@ def error_response(status: str, message: str) -> Any:
 
 def log_error(message: str) -> None:
     pb_utils.Logger.log_error(message.encode(errors="backslashreplace").decode())
+
+
+def log_warning(model: str, message: str) -> None:
+    pb_utils.Logger.log_warn(f"model '{model}': {message}".encode(errors="backslashreplace").decode())

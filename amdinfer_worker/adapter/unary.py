@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.metrics import Metrics, Sample, tally_samples
+from amdinfer_worker.errors import BadInput
 from amdinfer_worker.running.engine import Engine
 from amdinfer_worker.running.jobs import Job, Tally
 from amdinfer_worker.running.outputs import explain
-from amdinfer_worker.running.pulse import Pulse
+from amdinfer_worker.running.pulse import DIRECTORY_VARIABLE, Pulse
 from amdinfer_worker.running.turns import Turns
 from amdinfer_worker.transports.descriptors import ATTACH_SECONDS, Descriptors
 from amdinfer_worker.transports.framed import FrameJob
 from amdinfer_worker.worker import Worker
+from shm.link import beacon
+from shm.protocol.descriptor import REPLY_MARK
 from shm.protocol.frames import Status
-from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT, TRITON_SHM_PARAMETER
+from shm.protocol.reserved import DESCRIPTOR_PARAMETER, TRITON_SHM_PARAMETER
 from shm.tensors.contract import Contract
+from shm.tensors.model_config import CACHE_REFUSAL, config_tensors, has_cache
 
 
 class UnaryInstance:
-    def __init__(self, worker: Worker, contract: Contract, model: str) -> None:
+    def __init__(self, worker: Worker, contract: Contract, config: dict[str, Any]) -> None:
+        model = config["name"]
         self._worker = worker
+        warn = partial(tensors.log_warning, model)
         self._pulse = Pulse(model)
         try:
-            self._engine = Engine(worker, contract, Turns(self._pulse), tensors.log_error)
+            self._engine = Engine(worker, contract, Turns(self._pulse), tensors.log_error, warn)
         except BaseException:
             self._pulse.close()
             raise
-        self._descriptors = Descriptors(self._engine)
+        self._descriptors = Descriptors(self._engine, model)
         self._by_wire, self._by_triton_shm = Tally(), Tally()
-        self._reply_shape = (1, -1) if contract.max_batch_size else (-1,)
+        self._is_cached = has_cache(config)
+        if self._is_cached and any(
+            tensor.dims.count(-1) > 1 for tensor in config_tensors(config, "input", False)
+        ):
+            warn("response_cache ignores shapes: inputs with the same bytes in another shape share an answer")
+        # Triton looks at the reply's shape only to apply a `reshape`, for which the rank must be right.
+        carrier = config_tensors(config, "output", reshaped=True)[0]
+        self._reply_name, self._reply_shape = carrier.name, (*[1] * len(carrier.shape[1:]), -1)
+        self._beacon = None if DIRECTORY_VARIABLE in os.environ else beacon.light(config)
         self._metrics = Metrics(model, self._samples)
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -59,14 +75,13 @@ class UnaryInstance:
         if (limit := self._pulse.take_excess()) is not None:
             return Status.OVERLOADED, f"Exceeds maximum queue size of {limit:,} (--queue-limit)"
         try:
-            given = request.inputs()
-            if len(given) == 1 and given[0].name() == DESCRIPTOR_INPUT:
-                return self._descriptors.receive(tensors.to_array(given[0]), deadline)
-            inputs = tensors.request_inputs(request, given)
-            tally = self._by_wire
-            if TRITON_SHM_PARAMETER in inputs.parameters:
-                tally = self._by_triton_shm
-                inputs.parameters = {k: v for k, v in inputs.parameters.items() if k != TRITON_SHM_PARAMETER}
+            parameters = tensors.request_parameters(request)
+            tally = self._by_triton_shm if parameters.pop(TRITON_SHM_PARAMETER, False) else self._by_wire
+            if parameters and self._is_cached:
+                raise BadInput(CACHE_REFUSAL)
+            if DESCRIPTOR_PARAMETER in parameters:
+                return self._descriptors.receive(parameters[DESCRIPTOR_PARAMETER], deadline)
+            inputs = tensors.request_inputs(request, parameters)
             plan = self._engine.contract.plan_for(inputs)
             for name, shape in plan.reshapes.items():
                 inputs[name] = inputs[name].reshape(shape)
@@ -80,8 +95,10 @@ class UnaryInstance:
         if isinstance(item, tuple):
             return tensors.error_response(*item)
         if isinstance(item, bytes | FrameJob):
-            reply = bytearray(item if isinstance(item, bytes) else item.reply)
-            return tensors.response({REPLY_OUTPUT: np.frombuffer(reply, np.uint8).reshape(self._reply_shape)})
+            reply = bytearray(REPLY_MARK) + (item if isinstance(item, bytes) else item.reply)
+            return tensors.response(
+                {self._reply_name: np.frombuffer(reply, np.uint8).reshape(self._reply_shape)}
+            )
         return tensors.error_response(*item.failure) if item.failure else tensors.response(item.outputs)
 
     def _samples(self) -> Iterator[Sample]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from amdinfer_worker.running.jobs import Job
 from amdinfer_worker.running.outputs import checked_outputs, explain
-from amdinfer_worker.running.placement import placement_for
+from amdinfer_worker.running.placement import Placement
 from amdinfer_worker.running.turns import Turns
 from amdinfer_worker.worker import Inputs, Worker
 from shm import limits
@@ -16,14 +16,28 @@ from shm.tensors.contract import Contract
 SomeJob = TypeVar("SomeJob", bound=Job)
 
 
+def placement_for(device: str) -> Placement:
+    if device == "cpu":
+        return Placement()
+    from amdinfer_worker.running.cuda_placement import CudaPlacement
+
+    return CudaPlacement(device)
+
+
 class Engine:
     def __init__(
-        self, worker: Worker, contract: Contract, turns: Turns, log: Callable[[str], object]
+        self,
+        worker: Worker,
+        contract: Contract,
+        turns: Turns,
+        log: Callable[[str], object],
+        warn: Callable[[str], object],
     ) -> None:
         self.contract = contract
         self.placement = placement_for(worker.device)
         self.turns = turns
         self.log = log
+        self.warn = warn
         self.calls = 0
         self._worker = worker
 
@@ -95,7 +109,9 @@ class Engine:
                 job.finish({name: array[start:end] for name, array in outputs.items()}, {}, placement)
                 start = end
             placement.settle()
-        except BaseException:
+        except BaseException as error:
+            cause = f"{type(error).__name__}: {error!s:.300}"
+            self.warn(f"a merged batch of {len(group)} requests failed, so each is run again alone ({cause})")
             return False
         for job in group:
             job.tally.requests += 1

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shm.link.attach import Attachment, NoDevice
 from shm.protocol.handshake import Notice
 from shm.tensors.contract import Plan
-
-if TYPE_CHECKING:
-    from amdinfer_worker.running.jobs import Job
 
 
 class Placement:
@@ -40,19 +37,11 @@ class Placement:
     def store(self, target: Any, array: Any) -> None:
         np.copyto(target, array)
 
-    def prefetch(self, jobs: Sequence[Job]) -> None:
+    def prefetch(self, jobs: Sequence[Any]) -> None:
         """Start to bring the inputs of jobs that will run soon. Only called if `on_device`."""
 
-    def bring(self, jobs: Sequence[Job]) -> None:
+    def bring(self, jobs: Sequence[Any]) -> None:
         """Put the inputs where the worker wants them. Only called if `on_device`."""
 
     def settle(self) -> None:
         """Wait until the device has finished with the callers' memory. Only called if `on_device`."""
-
-
-def placement_for(device: str) -> Placement:
-    if device == "cpu":
-        return Placement()
-    from amdinfer_worker.running.cuda_placement import CudaPlacement
-
-    return CudaPlacement(device)

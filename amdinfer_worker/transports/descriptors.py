@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import time
 
-import numpy as np
-
 from amdinfer_worker.running.engine import Engine
 from amdinfer_worker.running.jobs import Tally
 from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
@@ -37,19 +35,20 @@ class _LinkOnDemand:
 
 
 class Descriptors:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: str) -> None:
         self.by_reference, self.by_lane = Tally(), Tally()
         self.fallbacks = 0
         self.links = Links(engine.turns, engine.placement.attach_device)
         self.lanes = LaneServer(engine, FrameReader(engine.contract, self.by_lane), self.links)
         self._reader = FrameReader(engine.contract, self.by_reference)
         self._engine = engine
+        self._model = model
         self._instance = int.from_bytes(os.urandom(6), "little")
 
-    def receive(self, tensor: np.ndarray, deadline: float) -> FrameJob | bytes:
+    def receive(self, text: object, deadline: float) -> FrameJob | bytes:
         """A job to run, or the finished reply. Waits for regions until `deadline` at most."""
         try:
-            purpose, owner, frame, lane = descriptor.decode(tensor)
+            purpose, owner, frame, lane = descriptor.decode(text, self._model)
             if purpose == Purpose.DESCRIBE:
                 return frames.note_frame(
                     **self._engine.contract.to_json(), device=self._engine.placement.device
@@ -57,11 +56,7 @@ class Descriptors:
             if purpose == Purpose.OPEN_LANE:
                 self.lanes.open(owner, lane)
                 return frames.note_frame(instance=self._instance)
-            job = self._read(frame, _LinkOnDemand(self.links, owner), deadline)
-            if job.plan.rows and job.plan.rows != len(tensor):
-                raise MalformedFrame(
-                    f"the descriptor has {len(tensor)} rows, but its tensors have {job.plan.rows}"
-                )
+            return self._read(frame, _LinkOnDemand(self.links, owner), deadline)
         except NotAttached:
             return frames.failure_frame(
                 Status.NOT_ATTACHED, "this process did not hand over its memory in time"
@@ -69,7 +64,6 @@ class Descriptors:
         except (Unreachable, Mismatch, MalformedFrame) as error:
             self.fallbacks += isinstance(error, Unreachable)
             return refusal(error, self.by_reference)
-        return job
 
     def close(self) -> None:
         self.lanes.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hmac
 import itertools
+import logging
 import os
 import queue
 import secrets
@@ -92,7 +93,7 @@ class Owner:
     def _run_tasks(self) -> None:
         self._woken.recv(4096)
         while self._tasks:
-            self._tasks.popleft()()
+            _survive(self._tasks.popleft())
 
     def _serve(self) -> None:
         next_tick = 0.0
@@ -105,13 +106,13 @@ class Owner:
     def _serve_ready(self) -> None:
         # In a function of its own, so that no variable keeps a finished handler and its blocks alive.
         for key, _ in self._selector.select(_TICK_SECONDS):
-            key.data()
+            _survive(key.data)
 
     def _tick(self, now: float) -> None:
         for peer in [peer for peer in self._peers if peer.greet_by and peer.greet_by < now]:
             self._drop(peer)
         for chore in chores:
-            chore()
+            _survive(chore)
 
     def _accept(self) -> None:
         try:
@@ -166,7 +167,11 @@ class Owner:
     def _offer(self, peer: _Peer, number: int) -> None:
         if export := exports.table.get(number):
             peer.attached.add(number)
-            self._tell(peer, export.notice())
+            try:
+                self._tell(peer, export.notice())
+            except Exception:
+                self._tell(peer, Notice(Kind.GONE, number))  # Or the worker would wait for it.
+                raise
         else:
             self._tell(peer, Notice(Kind.GONE, number))
 
@@ -191,6 +196,16 @@ class Owner:
             self._peers.remove(peer)
             self._selector.unregister(peer.connection)
             peer.connection.close()
+
+
+def _survive(work: Callable[[], object]) -> None:
+    """Every request by reference in this process depends on the owner's thread."""
+    try:
+        work()
+    except Exception:
+        logging.getLogger("shm").exception(
+            "the thread that hands out shared memory met an error, and goes on"
+        )
 
 
 _current: Owner | None = None

@@ -1,21 +1,26 @@
-"""The descriptor: the hidden input of a Triton request that says where its tensors really are."""
+"""The descriptor: the parameter of a Triton request that says where its tensors really are.
+
+The reply is a frame behind a mark, sent under the name of the model's first output. Triton checks neither
+the type nor the shape of an output.
+"""
 
 from __future__ import annotations
 
+import binascii
 import struct
+import zlib
 from enum import IntEnum
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from shm import limits
 from shm.protocol.frames import SIZES, MalformedFrame
 from shm.protocol.handshake import OwnerAddress
 
-VERSION = 1
-_MAGIC = b"AMDI"
-_ENVELOPE = struct.Struct("<4sBB2x16s16sI4xQ8x")
+VERSION = 2
 NO_OWNER = OwnerAddress(bytes(16), bytes(16), 0)
+REPLY_MARK = b"\xffamdinfer reply\xff"
+_MAGIC = b"AMDI"
+_ENVELOPE = struct.Struct("<4sBB2x16s16sIIQ8x")
 
 
 class Purpose(IntEnum):
@@ -31,27 +36,37 @@ class Descriptor(NamedTuple):
     frame: bytes = b""
     lane: int = 0
 
-    def encode(self, rows: int | None) -> np.ndarray:
-        """Triton takes the first axis as the batch size, so a model that batches gets `rows` of them."""
-        data = _ENVELOPE.pack(_MAGIC, VERSION, self.purpose, *self.owner, self.lane) + self.frame
-        if rows is None:
-            return np.frombuffer(data, np.uint8)
-        return np.frombuffer(data + bytes(-len(data) % rows), np.uint8).reshape(rows, -1)
+    def encode(self, model: str) -> str:
+        """It names its model, because an ensemble would pass the parameter on to each of its steps."""
+        head = _ENVELOPE.pack(_MAGIC, VERSION, self.purpose, *self.owner, _digest(model), self.lane)
+        return binascii.b2a_base64(head + self.frame, newline=False).decode()
 
 
-def decode(tensor: np.ndarray) -> Descriptor:
-    if tensor.nbytes > limits.MAX_REQUEST_BYTES:
+def decode(text: object, model: str) -> Descriptor:
+    if isinstance(text, str) and len(text) * 3 // 4 > limits.MAX_REQUEST_BYTES:
         raise MalformedFrame(f"the descriptor is longer than {limits.MAX_REQUEST_BYTES:,} bytes")
-    data = tensor.tobytes()
+    try:
+        data = binascii.a2b_base64(text)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        data = b""
     if len(data) < _ENVELOPE.size or not data.startswith(_MAGIC):
-        raise MalformedFrame("this input is reserved for amdinfer_client; leave it out")
-    _, version, purpose, name, token, uid, lane = _ENVELOPE.unpack_from(data)
+        raise MalformedFrame("this parameter is reserved for amdinfer_client; leave it out")
+    _, version, purpose, name, token, uid, addressee, lane = _ENVELOPE.unpack_from(data)
     if version != VERSION or not Purpose.INFER <= purpose <= Purpose.OPEN_LANE:
         raise MalformedFrame(f"this worker reads descriptors of version {VERSION} only; upgrade the server")
+    if addressee != _digest(model):
+        raise MalformedFrame("the descriptor is for another model")
     frame = data[_ENVELOPE.size :]
-    if purpose == Purpose.INFER:
-        size = SIZES.unpack_from(frame)[0] if len(frame) >= SIZES.size else 0
-        if not SIZES.size <= size <= len(frame):
-            raise MalformedFrame("the descriptor is cut short")
-        frame = frame[:size]
+    if purpose == Purpose.INFER and (len(frame) < SIZES.size or SIZES.unpack_from(frame)[0] != len(frame)):
+        raise MalformedFrame("the descriptor is cut short")
     return Descriptor(purpose, OwnerAddress(name, token, uid), frame, lane)
+
+
+def unwrap_reply(output: Any) -> bytearray | None:
+    """The frame in an output's bytes, or None if no worker of ours wrote them."""
+    data = memoryview(output)
+    return bytearray(data[len(REPLY_MARK) :]) if data[: len(REPLY_MARK)] == REPLY_MARK else None
+
+
+def _digest(model: str) -> int:
+    return zlib.crc32(model.encode())

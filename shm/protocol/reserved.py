@@ -1,7 +1,9 @@
 """The names that our clients and workers keep for themselves in a Triton request."""
 
-DESCRIPTOR_INPUT = "__amdinfer_descriptor"
-REPLY_OUTPUT = "__amdinfer_reply"
-HIDDEN_TENSORS = frozenset({DESCRIPTOR_INPUT, REPLY_OUTPUT})
+DESCRIPTOR_PARAMETER = "__amdinfer_descriptor"
 TRITON_SHM_PARAMETER = "__amdinfer_triton_shm"
 """For the metrics: a worker cannot tell Triton's shared memory from the wire by itself."""
+HIDDEN_TENSORS = frozenset({"__amdinfer_descriptor", "__amdinfer_reply"})
+"""A server of 0.1.0 adds these to each model, and a config that was saved from one names them."""
+SCHEDULING_PARAMETERS = frozenset({"priority", "timeout"})
+"""Triton acts on these itself."""

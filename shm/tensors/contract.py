@@ -33,6 +33,8 @@ class Plan:
     rows: int | None
     """None if the model does not batch."""
     input_bytes: int
+    output_bytes: int
+    """Of those that are `known`."""
     reshapes: dict[str, tuple[int, ...]]
     """Triton's config has no scalars, so () and (1,) stand for each other."""
     outputs: dict[str, Tensor]
@@ -91,7 +93,8 @@ class Contract:
         )
         if any(output.nbytes > limits.MAX_TENSOR_BYTES for output in known):
             raise Mismatch(f"an output would pass the limit of {limits.MAX_TENSOR_BYTES:,} bytes; send less")
-        return Plan(rows, input_bytes, reshapes, outputs, known, frozenset(row_shapes))
+        output_bytes = sum(output.nbytes for output in known)
+        return Plan(rows, input_bytes, output_bytes, reshapes, outputs, known, frozenset(row_shapes))
 
     def to_json(self) -> dict[str, Any]:
         def listed(tensors: Sequence[Tensor]) -> list[Any]:

@@ -11,13 +11,20 @@ from shm.protocol.reserved import HIDDEN_TENSORS
 from shm.tensors import dtypes
 from shm.tensors.spec import Tensor
 
+CACHE_REFUSAL = (
+    "Triton's response cache ignores a request's parameters, so it would answer one request with another's "
+    "result; send the values as tensors, or remove response_cache from the config"
+)
 
-def config_tensors(config: Mapping[str, Any], key: str, reshaped: bool) -> tuple[Tensor, ...]:
+
+def config_tensors(
+    config: Mapping[str, Any], key: str, reshaped: bool, hidden: bool = False
+) -> tuple[Tensor, ...]:
     """The "input" or "output" tensors with their batch axis: as the model sees them, or as the wire does."""
     batch = [-1] if config.get("max_batch_size") else []
     tensors = []
     for entry in config.get(key, ()):
-        if entry["name"] in HIDDEN_TENSORS:
+        if entry["name"] in HIDDEN_TENSORS and not hidden:
             continue
         dims = entry["reshape"].get("shape", []) if reshaped and "reshape" in entry else entry.get("dims", [])
         shape = [*batch, *map(int, dims)]
@@ -28,6 +35,23 @@ def config_tensors(config: Mapping[str, Any], key: str, reshaped: bool) -> tuple
 def instance_count(config: Mapping[str, Any]) -> int:
     groups = config.get("instance_group", ())
     return sum(group.get("count", 1) * max(len(group.get("gpus", ())), 1) for group in groups) or 1
+
+
+def has_cache(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("response_cache", {}).get("enable"))
+
+
+def scheduler_feature(config: Mapping[str, Any]) -> str:
+    """The first field that asks for what only Triton's scheduler does, or ""."""
+    batching = config.get("dynamic_batching", {})
+    policies = [batching.get("default_queue_policy", {}), *batching.get("priority_queue_policy", {}).values()]
+    asked = {
+        "response_cache": has_cache(config),
+        "priority_levels": int(batching.get("priority_levels", 0)),
+        "queue policy": any(value not in (0, "0", "REJECT") for each in policies for value in each.values()),
+        "rate_limiter": any("rate_limiter" in group for group in config.get("instance_group", ())),
+    }
+    return next(filter(asked.get, asked), "")
 
 
 def config_type(dtype: np.dtype) -> str:

@@ -6,7 +6,6 @@ import pytest
 
 from amdinfer_worker import Tensor, WorkerError
 from amdinfer_worker.config import complete
-from shm.protocol.reserved import DESCRIPTOR_INPUT
 from tests.support.probe_sources.probes import Probe, Rows, Touch
 
 
@@ -34,7 +33,6 @@ def listed(name, dims, data_type="TYPE_FP32"):
         ),
         (Touch, {"max_batch_size": 4}, "'y' .* has no batch axis"),
         (Probe, {"model_transaction_policy": {"decoupled": True}}, "remove `decoupled`"),
-        (Probe, {"response_cache": {"enable": True}}, "remove response_cache"),
     ],
 )
 def test_a_config_that_disagrees_with_its_worker_is_refused(worker, fields, message):
@@ -42,7 +40,7 @@ def test_a_config_that_disagrees_with_its_worker_is_refused(worker, fields, mess
         completed(worker, **fields)
 
 
-@pytest.mark.parametrize("names", [["a", "a"], [DESCRIPTOR_INPUT], list(map(str, range(129)))])
+@pytest.mark.parametrize("names", [["a", "a"], ["__amdinfer_descriptor"], list(map(str, range(129)))])
 def test_a_declaration_with_repeated_reserved_or_too_many_names_is_refused(names):
     worker = type("Odd", (Probe,), {"inputs": [Tensor(name, "int8", [1]) for name in names]})
     with pytest.raises(WorkerError, match="up to 128 tensors with different names"):

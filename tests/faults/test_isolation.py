@@ -148,12 +148,10 @@ def test_tensors_and_offers_must_lie_within_their_region(raw, length, offset, of
     assert (note["status"], "does not lie within its region" in note["message"]) == ("rejected", True)
 
 
-def test_a_descriptor_must_have_the_rows_of_its_tensors(probes):
-    raw, frame = RawClient(probes, "rows", batched=True), inline_frame(np.ones((4, 2), np.float32))
-    for rows in (1, 5):
-        assert f"has {rows} rows, but its tensors have 4" in raw.infer(frame, rows=rows)[0]["message"]
-    assert raw.infer(frame, rows=4)[1]["y"].sum() == 16
-    assert "the model takes 8" in raw.infer(inline_frame(np.ones((9, 2), np.float32)), rows=1)[0]["message"]
+def test_the_worker_counts_a_descriptors_rows_whatever_its_placeholder_has(probes):
+    raw = RawClient(probes, "rows")
+    assert raw.infer(inline_frame(np.ones((4, 2), np.float32)))[1]["y"].sum() == 16
+    assert "the model takes 8" in raw.infer(inline_frame(np.ones((9, 2), np.float32)))[0]["message"]
 
 
 def test_a_stall_in_the_handshake_delays_nobody(probes, raw):

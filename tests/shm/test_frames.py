@@ -1,5 +1,6 @@
 import contextlib
 import json
+from base64 import b64decode, b64encode
 
 import numpy as np
 import pytest
@@ -34,18 +35,24 @@ def frame_of(tensors, note=None):
     return layout.pack(layout.head, *(array.tobytes() for array in tensors.values()), 1, 2, 3, 4)
 
 
+def bytes_of(sent):
+    return bytearray(b64decode(sent.encode("m")))
+
+
+def read(data):
+    return descriptor.decode(b64encode(data).decode(), "m")
+
+
 def head_with(content, size=None):
     text = json.dumps(content).encode()
     length = -(-(SIZES.size + len(text)) // 16) * 16
     return (SIZES.pack(size or length, length) + text).ljust(length)
 
 
-@given(TENSORS, NOTES, st.none() | st.integers(1, 700))
-def test_tensors_survive_a_frame_in_a_descriptor(tensors, note, rows):
+@given(TENSORS, NOTES)
+def test_tensors_survive_a_frame_in_a_descriptor(tensors, note):
     sent = Descriptor(Purpose.INFER, OWNER, frame_of(tensors, note))
-    encoded = sent.encode(rows)
-    assert encoded.shape[:-1] == (() if rows is None else (rows,))
-    assert descriptor.decode(encoded) == sent
+    assert descriptor.decode(sent.encode("m"), "m") == sent
     layout = frames.parse_head(frames.head_of(sent.frame))
     assert layout.note == note
     assert frames.OFFER.unpack_from(sent.frame, layout.offer_start) == (1, 2, 3, 4)
@@ -58,11 +65,11 @@ def test_tensors_survive_a_frame_in_a_descriptor(tensors, note, rows):
     TENSORS, st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), max_size=4), st.integers(0, 999)
 )
 def test_a_damaged_descriptor_is_refused_or_stays_within_its_bytes(tensors, damage, length):
-    data = Descriptor(Purpose.INFER, OWNER, frame_of(tensors)).encode(None).copy()
+    data = bytes_of(Descriptor(Purpose.INFER, OWNER, frame_of(tensors)))
     for position, byte in damage:
         data[position % len(data)] = byte
     with contextlib.suppress(MalformedFrame):
-        frame = descriptor.decode(data[:length]).frame
+        frame = read(data[:length]).frame
         assert frames.parse_head(frames.head_of(frame)).size == len(frame)
 
 
@@ -89,29 +96,38 @@ def test_a_head_past_a_limit_says_which(tensors, message):
         frames.parse_head(head_with([tensors, {}, True]))
 
 
-def test_version_1_reads_as_it_was_first_written():
-    stored = (
-        b"AMDI\x01\x01\0\0" + bytes(range(32)) + b"\xe8\x03" + bytes(22)
+def test_version_2_reads_as_it_was_first_written():
+    stored = read(
+        b"AMDI\x02\x01\0\0" + bytes(range(32)) + b"\xe8\x03\0\0" + b"\x68\xf2\x01\xe1" + bytes(16)
         + b"\x60\0\0\0\x30\0\0\0" + b'[[["x","UINT8",[2],false]],{},true]'.ljust(40)
         + b"\x07\x09".ljust(16, b"\0") + bytes(32)
     )  # fmt: skip
-    read = descriptor.decode(np.frombuffer(stored, np.uint8))
-    assert (read.purpose, read.owner) == (Purpose.INFER, OWNER)
-    (entry,) = frames.parse_head(frames.head_of(read.frame)).entries
-    assert np.ndarray(entry.shape, entry.dtype, read.frame, entry.start).tolist() == [7, 9]
+    assert (stored.purpose, stored.owner) == (Purpose.INFER, OWNER)
+    (entry,) = frames.parse_head(frames.head_of(stored.frame)).entries
+    assert np.ndarray(entry.shape, entry.dtype, stored.frame, entry.start).tolist() == [7, 9]
 
 
 def test_a_later_version_and_an_oversized_descriptor_are_refused():
-    data = Descriptor(Purpose.DESCRIBE).encode(None).copy()
-    data[4] = 2
+    data = bytes_of(Descriptor(Purpose.DESCRIBE))
+    data[4] = 3
     with pytest.raises(MalformedFrame, match="upgrade the server"):
-        descriptor.decode(data)
+        read(data)
     with pytest.raises(MalformedFrame, match="longer than"):
-        descriptor.decode(np.zeros(limits.MAX_REQUEST_BYTES + 1, np.uint8))
+        read(bytes(limits.MAX_REQUEST_BYTES + 1))
+
+
+@pytest.mark.parametrize("value", [True, 7, 0.5, "", "é", "A", "not base64!"])
+def test_another_value_under_the_descriptors_name_is_refused(value):
+    with pytest.raises(MalformedFrame, match="reserved"):
+        descriptor.decode(value, "m")
+
+
+def test_a_descriptor_that_an_ensemble_passes_on_is_refused():
+    with pytest.raises(MalformedFrame, match="another model"):
+        descriptor.decode(Descriptor(Purpose.DESCRIBE).encode("ensemble"), "step")
 
 
 @pytest.mark.parametrize("size", [0, SIZES.size - 1])
 def test_a_frame_too_short_for_its_own_sizes_is_refused(size):
-    tensor = Descriptor(Purpose.INFER, frame=SIZES.pack(size, 0)).encode(None)
     with pytest.raises(MalformedFrame, match="cut short"):
-        descriptor.decode(np.array(tensor))
+        read(bytes_of(Descriptor(Purpose.INFER, frame=SIZES.pack(size, 0))))

@@ -13,10 +13,12 @@ class LocalInstance:
     """All of a worker instance that lies beneath the adapter, in this process."""
 
     def __init__(self, worker_class):
-        self.logged = []
+        self.logged, self.warned = [], []
         contract = contract_from(worker_class.declare(Settings()), Settings())
-        self.engine = Engine(worker_class(), contract, Turns(Pulse("local")), self.logged.append)
-        self.descriptors = Descriptors(self.engine)
+        self.engine = Engine(
+            worker_class(), contract, Turns(Pulse("local")), self.logged.append, self.warned.append
+        )
+        self.descriptors = Descriptors(self.engine, "local")
 
     def lane(self):
         return open_lane(self.descriptors.lanes.open)

@@ -7,11 +7,12 @@ import numpy as np
 
 from amdinfer_client._protocols.base import Call
 from amdinfer_client._protocols.http import HttpProtocol
+from amdinfer_client._routing import Signature
 from shm.link import listener, owner
 from shm.protocol import frames
-from shm.protocol.descriptor import Descriptor, Purpose
+from shm.protocol.descriptor import Descriptor, Purpose, unwrap_reply
 from shm.protocol.handshake import OwnerAddress
-from shm.protocol.reserved import DESCRIPTOR_INPUT, REPLY_OUTPUT
+from shm.protocol.reserved import DESCRIPTOR_PARAMETER
 from tests.support.triton import wait_until
 
 FLOAT = np.dtype(np.float32)
@@ -69,21 +70,24 @@ def open_lane(ask) -> socket.socket:
 class RawClient:
     """Sends any descriptor to a model on a real server."""
 
-    def __init__(self, server, model, batched=False):
+    def __init__(self, server, model):
         self._protocol = HttpProtocol(server.http)
-        self._model = model
-        self._rows = 1 if batched else None
+        self._signature = Signature(model, "", self._protocol.model_config(model, "", PATIENCE))
 
-    def send(self, descriptor, rows=None):
-        call = Call(self._model, {DESCRIPTOR_INPUT: descriptor.encode(rows or self._rows)})
-        return read_reply(self._protocol.infer(call, PATIENCE)[REPLY_OUTPUT].tobytes())
+    def send(self, descriptor):
+        """`descriptor` may also be the parameter's own value."""
+        model, output = self._signature.name, self._signature.outputs[0].name
+        inputs = {tensor.name: np.zeros(tensor.dims, tensor.dtype) for tensor in self._signature.placeholders}
+        value = descriptor.encode(model) if isinstance(descriptor, Descriptor) else descriptor
+        call = Call(model, inputs, parameters={DESCRIPTOR_PARAMETER: value}, opaque_output=output)
+        return read_reply(bytes(unwrap_reply(self._protocol.infer(call, PATIENCE)[output])))
 
-    def infer(self, frame, address=None, rows=None):
+    def infer(self, frame, address=None):
         """Asks again while the worker is fetching a region."""
         descriptor = Descriptor(Purpose.INFER, address or owner.current().address, frame)
 
         def settled():
-            note, outputs = self.send(descriptor, rows)
+            note, outputs = self.send(descriptor)
             return note.get("status") != frames.Status.NOT_ATTACHED and (note, outputs)
 
         return wait_until(settled, PATIENCE)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from amdinfer_client._compat.datatype import Value
 from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
 from amdinfer_client._compat.translation.plan import Plan
-from amdinfer_client._errors import RequestRejectedError
+from amdinfer_client._routing.request import Request
+from amdinfer_client._routing.router import Router
+from amdinfer_client._routing.signature import Signature
 from shm.caches import keep
-
-if TYPE_CHECKING:
-    from amdinfer_client._routing import Router, Signature
 
 _PATH_MAX = 4096
 
@@ -25,70 +24,36 @@ class Translator:
         self._router = router
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
-    def infer(
-        self,
-        model: str,
-        request: InferenceRequest,
-        version: str,
-        transport: str,
-        headers: Mapping[str, str] | None,
-        timeout: float | None,
-    ) -> InferenceResponse:
-        router = self._router
-        signature = router.signature(model, version, timeout=timeout)
-        while True:
-            try:
-                plan = self._plan(signature, request)
-                inputs, parameters = plan.arguments(request)
-                result = router.infer(
-                    model, inputs, transport, version, parameters, request._id, headers, timeout
-                )
-                break
-            except RequestRejectedError:
-                # Another client may have put a different model behind this endpoint.
-                stale, signature = signature, router.signature(model, version, refresh=True, timeout=timeout)
-                if signature.inputs == stale.inputs:
-                    raise
+    def infer(self, request: InferenceRequest, sent: Request) -> InferenceResponse:
+        sent.source, sent.translate = request, self._translate
+        result = self._router.run(sent)
+        plan = sent.translation
         if not plan.known_outputs.issuperset(result):
-            plan = self._plan(router.signature(model, version, refresh=True, timeout=timeout), request)
+            plan = self._plan(self._router.signature(sent, refresh=True), request)
         return plan.response(request, result, result.transport)
 
     def answers(
-        self,
-        model: str,
-        request: InferenceRequest,
-        version: str,
-        transport: str,
-        headers: Mapping[str, str] | None,
-        timeout: float | None,
+        self, request: InferenceRequest, sent: Request, strict: bool
     ) -> Generator[InferenceResponse, None, None]:
         """Every answer to a request: any number from a streaming model, one from another."""
-        signature = self._router.signature(model, version, refresh=True, timeout=timeout)
-        if not signature.streaming:
-            yield self.infer(model, request, version, transport, headers, timeout)
-            return
-        plan = self._plan(signature, request)
-        inputs, parameters = plan.arguments(request)
+        sent.restart()
+        signature = self._router.signature(sent, refresh=True)
+        sent.source, sent.translate = request, self._translate
+        self._plan(signature, request)
         # A stream's text input names a video, which may be any file of a script that runs its own Server.
-        for tensor in request._inputs:
-            if (
-                tensor._datatype is Value.STRING
-                and tensor._data is not None
-                and tensor._data.size < _PATH_MAX
-            ):
-                self._allow_file(os.fsdecode(tensor._data.tobytes()))
-        stream = self._router.stream(
-            model,
-            inputs,
-            version=version,
-            parameters=parameters,
-            request_id=request._id,
-            headers=headers,
-            timeout=timeout,
-        )
-        with closing(stream):
+        for tensor in request._inputs if signature.streaming else ():
+            data = tensor._data
+            if tensor._datatype is Value.STRING and data is not None and data.size < _PATH_MAX:
+                self._allow_file(os.fsdecode(data.tobytes()))
+        with closing(self._router.stream(sent, strict)) as stream:
             for arrays in stream:
-                yield plan.response(request, arrays, "wire")
+                yield sent.translation.response(request, arrays, getattr(arrays, "transport", "wire"))
+
+    def _translate(self, sent: Request, signature: Signature) -> None:
+        """Each attempt does this, as another client may have put a different model behind the endpoint."""
+        sent.translation = plan = self._plan(signature, sent.source)
+        sent.inputs, sent.parameters = plan.arguments(sent.source)
+        sent.id = sent.source._id
 
     def _plan(self, signature: Signature, request: InferenceRequest) -> Plan:
         if not isinstance(request, InferenceRequest):

@@ -1,7 +1,11 @@
+import gc
 import re
 import subprocess
 import sys
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +15,14 @@ import tritonclient.http
 
 import amdinfer_client as amd
 import shm
+from amdinfer_client._routing.request import Request
+from shm.link import owner
+from shm.memory import exports
 from tests.support.exactness import check_exact
+from tests.support.local_instance import LocalInstance
 from tests.support.observe import metric, status_bytes
+from tests.support.probe_sources.probes import Rows
+from tests.support.raw_lane import RawClient, inline_frame, next_reply, read_reply, shared_frame
 from tests.support.triton import CHECKOUT, wait_until
 
 SHARING = ["reference", "lane"]
@@ -206,14 +216,27 @@ def test_threads_share_a_client_and_a_batch_but_not_a_failure(client, transport)
     assert max(result["batch"][0] for result in results if result) > 1
 
 
+def test_a_merged_batch_that_is_run_again_leaves_a_line_in_the_log():
+    instance = LocalInstance(Rows)
+    with instance.lane() as lane:
+        lane.sendall(b"".join(inline_frame(ones(1, 2) * n) for n in (1, -1, 2)))
+        notes = [read_reply(next_reply(lane))[0] for _ in range(3)]
+    instance.close()
+    assert [note.get("status") for note in notes] == [None, "rejected", None]
+    assert instance.warned == [
+        "a merged batch of 3 requests failed, so each is run again alone (BadInput: -1 is not welcome)"
+    ]
+
+
 def test_a_caller_takes_a_lane_to_the_instance_that_is_idle(http, tmp_path):
     def instance(**parameters):
         result = http.infer("twins", {"x": [1]}, "lane", parameters={"pid": True, **parameters})
         return result["extra"].item()
 
     instance()
-    lanes = http._router.route("twins", "", None).lanes
-    lanes.idle += [lanes.open(60) for _ in range(5)]
+    request = Request("twins", "", 60)
+    lanes = http._router.route(request).lanes(request)
+    lanes.idle += [lanes.open(request) for _ in range(5)]
     lanes.idle.sort(key=lambda lane: lane.instance)  # The latest two lead to the same one.
     assert len({lane.instance for lane in lanes.idle}) == 2
     assert lanes.idle[-1].instance == lanes.idle[-2].instance
@@ -236,12 +259,11 @@ def test_large_requests_run_unmerged(http):
 
 
 @pytest.mark.parametrize(("module", "port"), [(tritonclient.http, "http"), (tritonclient.grpc, "grpc")])
-def test_plain_tritonclient_needs_no_hidden_tensor_and_gets_none(probes, module, port):
+def test_plain_tritonclient_can_call_a_worker(probes, module, port):
     x = module.InferInput("x", [1, 2], "FP32").set_data_from_numpy(ones(1, 2))
     with module.InferenceServerClient(getattr(probes, port)) as plain:
         result = plain.infer("rows", [x])
     assert result.as_numpy("y").tolist() == [[2, 2]]
-    assert result.as_numpy("__amdinfer_reply") is None
 
 
 def test_triton_counts_the_rows_of_a_request_by_reference(probes, http):
@@ -306,3 +328,73 @@ def test_streams_take_turns_and_closing_one_cancels_it(client, tmp_path):
     assert len(list(client.stream("count", {"n": [3]}))) == 3
     endless.close()
     wait_until((tmp_path / "closed").exists, 10)
+
+
+def test_a_stream_takes_the_transport_that_is_named(probes, client, transport):
+    (answer,) = client.stream("probe", {"x": shm.empty(0, np.float32)}, transport)
+    assert answer.transport == transport
+    with amd.HttpClient(probes.http, transport=transport) as fixed:
+        assert [answer.transport for answer in fixed.stream("probe", {"x": ones(LARGE)})] == [transport]
+        if transport != "wire":
+            with pytest.raises(amd.TransportError, match="is streaming"):
+                list(client.stream("count", {"n": [2]}, transport=transport))
+            with pytest.warns(UserWarning, match=f"no '{transport}' transport"):
+                assert len(list(fixed.stream("count", {"n": [2]}))) == 2
+    assert len(list(client.stream("count", {"n": [2]}, transport="wire"))) == 2
+
+
+@pytest.mark.parametrize("words", ["x is not healthy", "Request for unknown model: 'x'", "Server not ready"])
+def test_a_workers_words_do_not_choose_the_errors_class(client, transport, tmp_path, words):
+    asked = {"refuse": words, "started": str(tmp_path / "runs")}
+    stage = amd.InferenceStage(client, "probe", transport=transport, parameters=asked, resend=True)
+    with pytest.raises(amd.RequestRejectedError, match=f"{words}$") as caught:
+        list(stage.map([{"x": [1]}]))
+    assert type(caught.value) is amd.RequestRejectedError
+    assert len((tmp_path / "runs").read_text().split()) == 1
+
+
+def test_one_deadline_covers_all_the_steps_of_a_call(probes, transport, monkeypatch):
+    """Each step is within the timeout, and their sum is not."""
+    with amd.HttpClient(probes.http) as client:
+        clock, granted = time.monotonic, []
+        for module in (amd._limits, amd._routing.request):
+            monkeypatch.setattr(module, "monotonic", lambda: clock() + 40 * len(granted))
+        monkeypatch.setattr(amd._control.operations, "Deadline", amd._limits.Deadline)
+
+        def step(real, *args):
+            granted.append(args[-1])
+            return real(*args)
+
+        for name in ("model_config", "server_metadata", "infer"):
+            monkeypatch.setattr(client._protocol, name, partial(step, getattr(client._protocol, name)))
+        with pytest.raises(amd.TimeoutError, match=r"model 'probe' .* within 100\.0 s"):
+            client.infer("probe", {"x": ones(LARGE)}, transport, timeout=100)
+    assert [round(seconds / 20) * 20 for seconds in granted] == [100, 60, 20]
+
+
+def test_the_thread_that_hands_out_regions_outlives_an_error(probes, http, caplog):
+    class Broken:
+        def notice(self):
+            raise KeyError("no notice")
+
+    number = exports.add(Broken())
+    note, _ = RawClient(probes, "probe").infer(shared_frame((4,), (number, 0)), owner.current().address)
+    exports.withdraw(number)
+    assert note["status"] == "unreachable"
+    wait_until(lambda: "no notice" in caplog.text)
+    shm.trim()
+    assert http.infer("probe", {"x": ones(LARGE)}, "reference")["y"].min() == 2
+
+
+def test_a_client_that_is_dropped_makes_no_network_call(probes, monkeypatch):
+    client, calls = amd.HttpClient(probes.http), []
+    assert client.infer("foreign", {"x": ones(1, 50_000)}).transport == "triton-shm"
+    monkeypatch.setattr(type(client._protocol), "unregister_region", lambda *args: calls.append(args))
+    (name,), gone = client._router._triton_shm._registry.names, weakref.ref(client._router)
+    del client
+    gc.collect()
+    assert (gone(), calls) == (None, [])
+    monkeypatch.undo()
+    with amd.HttpClient(probes.http) as later, tritonclient.grpc.InferenceServerClient(probes.grpc) as plain:
+        later.infer("foreign", {"x": ones(1, 50_000)})
+        assert name not in plain.get_system_shared_memory_status().regions

@@ -1,5 +1,7 @@
 """A descriptor, its frame's head and the FrameReader: refused, or run without a write outside the offer."""
 
+from base64 import b64decode, b64encode
+
 import numpy as np
 
 from amdinfer_worker import Tensor, Worker
@@ -49,12 +51,12 @@ FRAMES = [
     shared_frame((2, 2500), (1, 0), (1, SIZE // 2, SIZE // 2, 0)),
     shared_frame((1, 5000), (1, 4), (1, 32768, 20480, 1)),
 ]
-SEEDS = [Descriptor(Purpose.INFER, frame=frame).encode(None).tobytes() for frame in (*FRAMES, bytes(16))]
+SEEDS = [b64decode(Descriptor(Purpose.INFER, frame=frame).encode("m")) for frame in (*FRAMES, bytes(16))]
 
 
 def check(data):
     try:
-        decoded = descriptor.decode(np.frombuffer(data, np.uint8))
+        decoded = descriptor.decode(b64encode(data).decode(), "m")
         if decoded.purpose != Purpose.INFER:
             return
         job = reader.read(decoded.frame, link)

@@ -38,6 +38,8 @@ class Probe(Worker):
             time.sleep(0.002)
         if x.size and x[0] == -1:
             raise BadInput("-1 is not welcome")
+        if "refuse" in asked:
+            raise BadInput(asked["refuse"])
         fault = asked.get("fault")
         if fault == "raise":
             raise KeyError("a bug")
