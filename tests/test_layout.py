@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "amdinfer_client": {"shm"},
     "backends": {"amdinfer_worker", "model_runtime", "shm"},
     "amdinfer_worker": {"model_runtime", "shm"},
-    "model_runtime": set(),
+    "model_runtime": {"shm"},
     "shm": set(),
 }
 OURS = {*MAY_IMPORT, "tests", "benchmarks", "examples"}

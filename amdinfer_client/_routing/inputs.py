@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +12,9 @@ import numpy as np
 from amdinfer_client import _errors as errors
 from amdinfer_client._routing.signature import Signature
 from shm import limits
+from shm.tensors import any_array
 from shm.tensors.spec import Tensor
 
-_DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
 _RESERVED_PARAMETERS = ("binary_data_output", "headers")
 
 
@@ -31,7 +30,7 @@ def as_array(name: str, value: Any, signature: Signature) -> Any:
     if type(value) is np.ndarray and value.dtype.isnative and value.dtype.kind in "biuf":
         return value
     if type(value).__module__ == "cupy":
-        return _on_device(value)
+        return value
     declared = next((tensor for tensor in signature.inputs if tensor.name == name), None)
     try:
         array = _convert(value, declared)
@@ -43,48 +42,16 @@ def as_array(name: str, value: Any, signature: Signature) -> Any:
 
 def _convert(value: Any, declared: Tensor | None) -> Any:
     if declared and declared.dtype.hasobject:
-        array = np.array(value, object)
-        if not all(isinstance(item, str | bytes) for item in array.flat):
-            raise TypeError("its items must be str or bytes")
+        array = any_array.as_type(value, declared)
         return array.reshape(array.shape or (1,) * len(declared.shape))
-    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
-        return np.asarray(value)
     if isinstance(value, str | bytes | bytearray):
         return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
-    if hasattr(value, "__dlpack_device__"):
-        value = value.detach() if getattr(value, "requires_grad", False) else value
-        if value.__dlpack_device__()[0] in _DLPACK_HOST:
-            return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
-        return _on_device(value)
-    if hasattr(value, "__cuda_array_interface__"):
-        return _on_device(value)
-    if declared and "pyxrt" in sys.modules:
-        from shm import xrt
-
-        if xrt.is_bo(value):
-            return xrt.as_array(value, declared.dtype, declared.dims)
-    array = np.asarray(value)
-    if declared is None or not isinstance(value, list | tuple | int | float):
-        return array
+    if declared is None:
+        return any_array.as_array(value)
     # Python's numbers have no width, so they take the declared one if their values survive.
-    if array.dtype.kind not in "biuf":
-        raise TypeError("it is not a regular array of numbers")
-    with np.errstate(all="ignore"):
-        converted = array.astype(declared.dtype)
-    rounds = declared.dtype.kind == "f"
-    if not (
-        np.array_equal(np.isfinite(converted), np.isfinite(array))
-        if rounds
-        else np.array_equal(converted, array)
-    ):
-        raise ValueError(f"its values do not fit in {declared.dtype}")
-    return converted
-
-
-def _on_device(value: Any) -> Any:
-    from shm.cuda import memory
-
-    return memory.as_cupy(value)
+    if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+        return any_array.as_type(value, declared)
+    return any_array.as_array(value, declared.dtype, declared.dims)
 
 
 def device_of(arrays: Mapping[str, Any]) -> int | None:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from functools import cache
 
-from amdinfer_server.cache import cache_folder
+from amdinfer_worker.loading.cache import cache_folder
 from tests.support.environments import is_python, make_environment
 
 _SKIP_TEARDOWN = "\nimport os; os._exit(0)"  # the wheel can crash as the interpreter shuts down

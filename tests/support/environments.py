@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from amdinfer_server.cache import cache_folder
+from amdinfer_worker.loading.cache import cache_folder
 from tests.support.programs import output_of
 
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import pytest
 
-from amdinfer_server.cache import cache_folder
+from amdinfer_worker.loading.cache import cache_folder
 from tests.support.triton import wait_until
 
 _PACKAGES = {

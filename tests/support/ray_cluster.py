@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from amdinfer_server.cache import cache_folder
+from amdinfer_worker.loading.cache import cache_folder
 from tests.support.containers import Container, as_program, this_machine
 
 

@@ -48,7 +48,7 @@ def test_every_type_and_layout_comes_back_exact_and_nothing_is_logged(probes, cl
         ({"x": ones(2)}, "'x' is float32 [2]; expected float32 [-1, -1]"),
         ({"x": ones(9, 2)}, "has 9 rows and the model takes 8"),
         ({"x": [[1], [2, 3]]}, "expected 'x' float32 [-1, -1]"),
-        ({"x": [[1e300]]}, "do not fit in float32"),
+        ({"x": [[1e300]]}, "float32 cannot hold 1e"),
         ({"x": -ones(1, 2)}, "-1 is not welcome"),
         ([ones(1, 2)], "pass the inputs by name"),
     ],
