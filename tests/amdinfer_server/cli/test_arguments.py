@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from amdinfer_client._routing import route
+from amdinfer_client._routing import choosing
 from amdinfer_server.cli import arguments
 from amdinfer_server.inputs import images
 from tests.support.triton import free_port
@@ -29,7 +29,7 @@ def test_a_parameter_is_a_number_only_if_written_as_one():
 
 
 def test_the_choices_are_those_of_the_code_behind_them():
-    assert ("auto", *arguments.TRANSPORTS) == route.TRANSPORTS
+    assert ("auto", *arguments.TRANSPORTS) == choosing.TRANSPORTS
     assert tuple(images.SCALES) == arguments.PIXEL_SCALES
 
 

@@ -34,7 +34,9 @@ def in_an_awkward_folder(tmp_path, monkeypatch):
 
 
 def read(inputs, *words, **options):
-    requests = Requests(Signature("m", "", inputs, (), 0, False, True, "", "", {}), words, **options)
+    signature = Signature("m", "", {})
+    signature.inputs = inputs
+    requests = Requests(signature, words, **options)
     (group,) = requests.groups
     return requests.read(group)
 
