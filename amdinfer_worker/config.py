@@ -19,6 +19,7 @@ from shm.tensors.spec import Tensor, describe
 def settings_from(config: dict[str, Any], directory: Path, device: str = "cpu") -> Settings:
     return Settings(
         name=config["name"],
+        version=directory.name,
         directory=directory,
         filename=config.get("default_model_filename", ""),
         parameters={

@@ -17,6 +17,7 @@ class Settings:
     """A model's config, as plain values. `Settings()` is enough to test most workers."""
 
     name: str = "model"
+    version: str = "1"
     directory: Path = Path()
     """The version folder, such as `repository/name/1`."""
     filename: str = ""

@@ -46,7 +46,7 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
     worker = worker_class(settings)
     if isinstance(worker, StreamingWorker):
         return StreamingInstance(worker, contract, settings.name)
-    return UnaryInstance(worker, contract, config)
+    return UnaryInstance(worker, contract, config, settings.version)
 
 
 def _allow_many_files() -> None:

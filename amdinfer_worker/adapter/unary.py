@@ -30,7 +30,7 @@ from shm.tensors.model_config import CACHE_REFUSAL, config_tensors, has_cache
 
 
 class UnaryInstance:
-    def __init__(self, worker: Worker, contract: Contract, config: dict[str, Any]) -> None:
+    def __init__(self, worker: Worker, contract: Contract, config: dict[str, Any], version: str) -> None:
         model = config["name"]
         self._worker = worker
         warn = partial(tensors.log_warning, model)
@@ -40,7 +40,7 @@ class UnaryInstance:
         except BaseException:
             self._pulse.close()
             raise
-        self._descriptors = Descriptors(self._engine, model)
+        self._descriptors = Descriptors(self._engine, model, version)
         self._by_wire, self._by_triton_shm = Tally(), Tally()
         self._is_cached = has_cache(config)
         if self._is_cached and any(

@@ -23,6 +23,8 @@ class Job:
     """A request with ordinary tensors. It ends with `outputs` or with `failure`."""
 
     outputs: Arrays
+    request_id: str = ""
+    """The caller's own name for the request, for the log."""
     failure: tuple[str, str] | None = None
     fence: Any = None
     """A CUDA event that must pass before the caller's device memory is touched."""

@@ -35,7 +35,7 @@ class _LinkOnDemand:
 
 
 class Descriptors:
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(self, engine: Engine, model: str, version: str = "1") -> None:
         self.by_reference, self.by_lane = Tally(), Tally()
         self.fallbacks = 0
         self.links = Links(engine.turns, engine.placement.attach_device)
@@ -43,6 +43,7 @@ class Descriptors:
         self._reader = FrameReader(engine.contract, self.by_reference)
         self._engine = engine
         self._model = model
+        self._version = version
         self._instance = int.from_bytes(os.urandom(6), "little")
 
     def receive(self, text: object, deadline: float) -> FrameJob | bytes:
