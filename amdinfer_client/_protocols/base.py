@@ -149,7 +149,8 @@ def _names(rows: Any) -> list[str]:
 
 
 def _checked(value: Any, form: Any) -> Any:
-    if not isinstance(value, form if isinstance(form, type) else type(form)):
+    kind: Any = form if isinstance(form, type) else type(form)
+    if not isinstance(value, kind):
         raise garbled(f"it has {value!r:.40} where {form} belongs")
     for item in value if isinstance(form, list) else ():
         _checked(item, form[0])
