@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from amdinfer_server.cache import cache_folder
 from amdinfer_server.supervisor import relay
 from amdinfer_server.supervisor.locks import Locks
@@ -42,7 +44,10 @@ class Launcher:
         self.check(options)
         self.locks = Locks(options)
         self.locks.hide(os.getpid())
-        self.backends = build_backend_folder(self._triton, workspace.path, options.backend_directory)
+        numpy_major = np.lib.NumpyVersion(np.__version__).major
+        self.backends = build_backend_folder(
+            self._triton, workspace.path, options.backend_directory, numpy_major
+        )
         self._site_folder = build_site_folder(workspace.path)
         self._defaults = [*_DEFAULTS, *quirks.flags(self._triton)]
         if (caches := self._triton.root / "caches").is_dir():

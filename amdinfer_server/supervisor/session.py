@@ -171,7 +171,8 @@ class Session:
             return None
         with contextlib.suppress(ValueError):
             if found := wording.FAILED_LOAD.match(json.loads(line)):
-                return f"{self._load_error(found[1], found[2])}\n{SERVE_THE_REST}"
+                error = self._load_error(found[1], found[2])
+                return str(error) if found[1] == CONTROL_MODEL else f"{error}\n{SERVE_THE_REST}"
         return None
 
     def _probe(self) -> None:

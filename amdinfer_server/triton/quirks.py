@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
+
 from amdinfer_server.triton.installation import Installation
+
+POOL_PREFIX = "triton_python_backend_shm_region_"
+"""Later releases keep clients from registering a worker's private pool only if its name starts so."""
 
 _NEW_PYBIND11 = (2, 52)
 _CLIENT_MEMORY_OFF = (2, 68)
+# The embedded stubs for Python 3.10 to 3.13.
+_KNOWN_STUBS = {
+    "251c532e0af9c057d50784cc933fd52f304163e238d51e74c0ffc1c1790188b5",
+    "a302adf6396501ac139da06f965aea1bf61929c99bf799f6b8797e071cd268f4",
+    "41a7758c6f44520b846e90a5bf8b063f99aee01698c3e32113ce352fe8369921",
+    "7b701b4b4bc01ca7af0350eaffa4f2aed92f02b465b3494a265059e4d3ca6cf8",
+}
+# The x86 instructions with which they read a dtype's item size, less the offset. They occur five times.
+_ITEM_SIZE_READS = (bytes.fromhex("48 63 40"), bytes.fromhex("48 8b 06 8b 40"))
+_ITEM_SIZE_OFFSETS = {1: b"\x20", 2: b"\x28"}
 
 
 def flags(triton: Installation) -> list[str]:
@@ -15,11 +30,16 @@ def flags(triton: Installation) -> list[str]:
     return [f"{flag}=true"] if is_needed else []
 
 
-def mend_stub(triton: Installation, stub: bytes) -> bytes:
-    """Our private copy of the program that runs a Python model."""
+def mend_stub(triton: Installation, stub: bytes, numpy_major: int) -> bytes:
+    """Our private copy of the program that runs a Python model, for this generation of NumPy."""
     if triton.release and triton.release >= _NEW_PYBIND11:
         return stub
-    # pybind11 2.10 starts Python deaf to PYTHONPATH and user packages, and with ASCII file names.
+    # pybind11 2.10 looks for the item size where NumPy 1 kept it. Only in code that we have read
+    # can these bytes be told from others.
+    if hashlib.sha256(stub).hexdigest() in _KNOWN_STUBS:
+        for read in _ITEM_SIZE_READS:
+            stub = stub.replace(read + _ITEM_SIZE_OFFSETS[1], read + _ITEM_SIZE_OFFSETS[min(numpy_major, 2)])
+    # It also starts Python deaf to PYTHONPATH and user packages, and with ASCII file names.
     # Later ones call the other function, which has the same signature.
     isolated, usual = b"PyConfig_InitIsolatedConfig\0", b"PyConfig_InitPythonConfig\0"
     return stub.replace(isolated, usual.ljust(len(isolated), b"\0"))

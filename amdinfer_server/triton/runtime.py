@@ -25,7 +25,9 @@ _LIBRARY_FOLDERS = [
 ]
 
 
-def build_backend_folder(triton: Installation, workspace: Path, theirs: Path | None = None) -> Path:
+def build_backend_folder(
+    triton: Installation, workspace: Path, theirs: Path | None = None, numpy_major: int = 1
+) -> Path:
     """Gather Triton's backends (or those in `theirs`) and ours under `workspace`, and return the folder."""
     # At this depth the embedded binaries' run path leads to a library folder inside the workspace.
     backends = workspace / embedded.ROOT / "backends"
@@ -52,8 +54,7 @@ def build_backend_folder(triton: Installation, workspace: Path, theirs: Path | N
             f"{triton.binary} runs models on Python 3.{needed[1].decode()}, and this is {_PYTHON}; "
             "install amdinfer-triton for that Python, or set AMDINFER_TRITON=embedded"
         )
-    stub.write_bytes(quirks.mend_stub(triton, stub.read_bytes()))
-    stub.chmod(0o755)
+    _mend_stub(triton, stub, numpy_major)
     install_backends(backends)
     return backends
 
@@ -70,6 +71,16 @@ def _add_embedded_stub(triton: Installation, stub: Path, libraries: Path) -> Non
     # The wheel's own libpython would not match this environment's standard library.
     for name in {needed[0].decode() for needed in _LIBPYTHON.finditer(stub.read_bytes())}:
         (libraries / name).symlink_to(find_libpython(_LIBRARY_FOLDERS))
+
+
+def _mend_stub(triton: Installation, stub: Path, numpy_major: int) -> None:
+    """Where the other NumPy needs another stub, that goes beside it for `stub_site` to find."""
+    original, other = stub.read_bytes(), 2 if numpy_major == 1 else 1
+    usual, for_other = (quirks.mend_stub(triton, original, major) for major in (numpy_major, other))
+    programs = {stub: usual} | ({stub.with_suffix(f".numpy{other}"): for_other} if for_other != usual else {})
+    for path, program in programs.items():
+        path.write_bytes(program)
+        path.chmod(0o755)
 
 
 def find_libpython(folders: Iterable[Path]) -> Path:

@@ -1,28 +1,85 @@
-"""Copied for Triton's stubs as `sitecustomize`, so that a stray file cannot stand in for a worker.
+"""Copied for Triton's stubs as `sitecustomize`, so it runs in each before the model does.
 
-A stub puts the working directory first on the import path and the backend last, then imports `model`.
-Any model.py or numpy.py where the server was started would be run in place of the real one.
+It may run in a model's own environment, and so imports nothing of ours.
 """
 
 import contextlib
-import importlib
+import importlib.machinery as machinery
+import importlib.util
 import os
 import sys
 
+_REMEDY = (
+    "this Triton's Python backend garbles arrays under NumPy {}. Install 'numpy<2' beside it, "
+    "use Triton 2.52 or later, or set AMDINFER_TRITON=embedded"
+)
 
-class _ReorderPath:
-    """An import hook only because nothing else runs between the stub's edit and its import."""
+
+class _Imports:
+    """An import hook only because nothing else runs between the stub's steps."""
 
     def __init__(self) -> None:
-        self._is_done = False
+        self._is_reordered = False
 
     def find_spec(self, name: str, *_: object) -> None:
-        if not self._is_done and sys.path[0] == "":
-            self._is_done = True
+        # A stub puts the working directory first on the path and the backend last, then imports `model`.
+        # Any model.py or numpy.py where the server was started would be run in place of the real one.
+        if not self._is_reordered and sys.path[0] == "":
+            self._is_reordered = True
             if name == "model":
                 sys.path.insert(0, sys.path.pop(-2))
             sys.path.remove("")
             sys.path.append("")
+        # Not before: a model may set NumPy's variables first.
+        if name == "triton_python_backend_utils":
+            _check_round_trip()
+
+
+def _check_round_trip() -> None:
+    import numpy as np
+
+    tensor = importlib.import_module("c_python_backend_utils").Tensor
+    sent = np.arange(6, dtype=np.float32).reshape(2, 3)
+    # A tensor that was made from an array would only hand that array back.
+    if tensor.from_dlpack("back", tensor("there", sent)).as_numpy().tolist() != sent.tolist():
+        raise ImportError(_REMEDY.format(np.__version__))
+
+
+def _of_this_process(name: str) -> list[str]:
+    """Its "cmdline" or "environ", as it was started."""
+    with open(f"/proc/self/{name}", "rb") as file:
+        return os.fsdecode(file.read()).split("\0")[:-1]
+
+
+def _change_to_the_stub_for_this_numpy() -> None:
+    """A model's own environment may hold another NumPy than the supervisor's."""
+    if (numpy := importlib.util.find_spec("numpy")) and numpy.origin:
+        is_old = os.path.exists(os.path.join(os.path.dirname(numpy.origin), "core/_methods.py"))
+        if os.path.exists(other := f"{os.readlink('/proc/self/exe')}.numpy{1 if is_old else 2}"):
+            environment = dict(entry.partition("=")[::2] for entry in _of_this_process("environ"))
+            os.execve(other, _of_this_process("cmdline"), environment)
+
+
+class _NoBytecode(machinery.SourceFileLoader):
+    def set_data(self, *_: object, **__: object) -> None:
+        pass
+
+
+def _write_no_bytecode_beside(model_file: str) -> None:
+    """Triton would take a new __pycache__ for an edit, and load the whole model again at the next change."""
+    folder = os.path.dirname(os.path.dirname(model_file))
+
+    def finder(path: str) -> machinery.FileFinder:
+        if not os.path.join(path, "").startswith(os.path.join(folder, "")) or not os.path.isdir(path):
+            raise ImportError
+        return machinery.FileFinder(
+            path,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (_NoBytecode, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+
+    sys.path_hooks.insert(0, finder)
 
 
 def _step_aside() -> None:
@@ -38,4 +95,7 @@ def _step_aside() -> None:
 
 if __name__ == "sitecustomize":
     _step_aside()
-    sys.meta_path.insert(0, _ReorderPath())
+    if "c_python_backend_utils" in sys.builtin_module_names:
+        _change_to_the_stub_for_this_numpy()
+        _write_no_bytecode_beside(_of_this_process("cmdline")[1])
+        sys.meta_path.insert(0, _Imports())

@@ -67,7 +67,7 @@ def test_workarounds_follow_the_release(tmp_path, release, flags, is_mended):
     triton = Installation(tmp_path / "bin/tritonserver")
     stub = (find_triton("embedded").root / "python_backend_stubs/3.11" / STUB).read_bytes()
     assert quirks.flags(triton) == flags
-    assert (quirks.mend_stub(triton, stub) != stub) == is_mended
+    assert (quirks.mend_stub(triton, stub, 2) != stub) == is_mended
 
 
 def test_an_installed_triton_is_preferred_and_gets_only_flags_that_it_knows(tmp_path):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from amdinfer_client import HttpClient
 from amdinfer_server.triton.installation import find_triton
-from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
+from amdinfer_server.triton.runtime import build_backend_folder, python_environment
 from tests.support.triton import free_port, wait_until
 
 
@@ -20,7 +20,7 @@ def bare_triton(repository, workspace, *flags, prepare=lambda backends: None):
     command = [triton.binary, f"--model-repository={repository}", f"--backend-directory={backends}", *flags]
     command += ["--http-address=127.0.0.1", f"--http-port={port}", "--allow-grpc=0", "--allow-metrics=0"]
     command += ["--exit-timeout-secs=5"]
-    environment = os.environ | python_environment(build_site_folder(workspace))
+    environment = os.environ | python_environment()
     log = workspace / "log"
     with log.open("wb") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=subprocess.STDOUT)

@@ -1,6 +1,5 @@
 """Models that know nothing of this project, for the wrappers' tests. Each returns its inputs."""
 
-# NumPy stays out of it, because NumPy 2 does not work with this Triton's own conversions.
 MODEL = """
 import time
 import triton_python_backend_utils as pb_utils
@@ -33,7 +32,7 @@ def tensors(side, *declared, suffix=""):
 ROWS = [("x", "FP32", [3]), ("ids", "INT32", [-1])]
 MIXED = [("small", "INT8", [3]), ("wide", "FP64", [-1])]
 SAME = ("same", "INT32", [2])
-WORDS = ("words", "STRING", [-1])  # Never send it: under NumPy 2 it kills the stub.
+WORDS = ("words", "STRING", [-1])
 CONFIGS = {
     "batched": "max_batch_size: 4\n"
     + tensors("input", *ROWS, ("fail", "BOOL", [1]), ("stall", "BOOL", [1]))

@@ -37,40 +37,36 @@ _ROOMY_SHM = 256 << 20
 
 def examine(triton_choice: str | None) -> list[Finding]:
     about = f"amdinfer-triton {metadata.version('amdinfer-triton')} on Python {platform.python_version()}"
-    triton, is_embedded = _triton(triton_choice)
-    return [Finding("package", OK, about), triton, _numpy(is_embedded), *_memory(), *_devices(), _extras()]
+    return [
+        Finding("package", OK, about),
+        _triton(triton_choice),
+        _numpy(),
+        *_memory(),
+        *_devices(),
+        _extras(),
+    ]
 
 
-def _triton(choice: str | None) -> tuple[Finding, bool]:
-    """And whether it is the embedded one."""
+def _triton(choice: str | None) -> Finding:
     try:
         if (triton := present_triton(choice)) is None:
             embedded.check_platform(platform.machine(), platform.libc_ver())
             detail = f"none yet; the first `amdinfer serve` fetches it ({embedded.REQUIREMENT}, 55 MB)"
-            return Finding("Triton", NOTE, detail), True
+            return Finding("Triton", NOTE, detail)
         if "--model-repository" not in (usage := triton.usage()):
             raise ServerError(f"{triton.binary} does not start: {usage.strip()[-300:]}")
         with tempfile.TemporaryDirectory(prefix="amdinfer-doctor-") as folder:
             build_backend_folder(triton, Path(folder))
     except (ServerError, OSError) as error:
-        return Finding("Triton", FAIL, str(error)), False
+        return Finding("Triton", FAIL, str(error))
     release = "{}.{}".format(*triton.release) if triton.release else "installed"
     release = "the embedded one, for loopback only" if triton.is_embedded else release
-    return Finding("Triton", OK, f"{release}, at {triton.binary}"), triton.is_embedded
+    return Finding("Triton", OK, f"{release}, at {triton.binary}")
 
 
-def _numpy(is_embedded: bool) -> Finding:
-    version = np.lib.NumpyVersion(np.__version__)
-    if version < "1.26.0":
+def _numpy() -> Finding:
+    if np.lib.NumpyVersion(np.__version__) < "1.26.0":
         return Finding("NumPy", FAIL, f"{np.__version__} is too old", "pip install 'numpy>=1.26'")
-    if is_embedded and version.major >= 2:
-        return Finding(
-            "NumPy",
-            NOTE,
-            f"{np.__version__}. amdinfer workers are fine, but in a plain Python model on the "
-            "embedded Triton, as_numpy() gives wrong data",
-            "only if you serve such a model: use DLPack in it, make it a Worker, or pip install 'numpy<2'",
-        )
     return Finding("NumPy", OK, np.__version__)
 
 
