@@ -30,6 +30,7 @@ def settings_from(config: dict[str, Any], directory: Path, device: str = "cpu") 
         outputs=config_tensors(config, "output", reshaped=True),
         max_batch_size=config.get("max_batch_size", 0),
         instances=instance_count(config),
+        config=config,
     )
 
 

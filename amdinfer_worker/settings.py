@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from amdinfer_worker.errors import WorkerError
+from amdinfer_worker.loading.fields import field_value
 from shm.tensors.spec import Tensor
 
-_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,14 @@ class Settings:
     max_batch_size: int = 0
     instances: int = 1
     """How many instances the model had when this one started."""
+    config: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The whole config, in Triton's JSON form."""
+    fields_read: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def config_field(self, path: str) -> Any:
+        """A field such as "optimization.graph.level", or None. Reading it says that it is honoured."""
+        self.fields_read.add(path)
+        return field_value(self.config, path)
 
     def text(self, key: str, default: str | None = None) -> str:
         """A parameter, which is required unless it has a default."""

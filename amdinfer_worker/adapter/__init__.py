@@ -15,6 +15,7 @@ from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.streaming import StreamingInstance
 from amdinfer_worker.adapter.unary import UnaryInstance
 from amdinfer_worker.errors import WorkerError
+from amdinfer_worker.loading.fields import unread_fields
 from amdinfer_worker.worker import BaseWorker, StreamingWorker, Worker
 
 
@@ -44,6 +45,8 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
         )
     _allow_many_files()
     worker = worker_class(settings)
+    for warning in unread_fields(settings.config, settings.fields_read):
+        pb_utils.Logger.log_warn(f"'{settings.name}': {warning}")
     if isinstance(worker, StreamingWorker):
         return StreamingInstance(worker, contract, settings.name)
     return UnaryInstance(worker, contract, config, settings.version)
