@@ -12,6 +12,8 @@ def triton_model(worker_class: type[BaseWorker]) -> type:
 
     # The adapter imports a module that exists only inside Triton, so it loads when Triton calls.
     class TritonPythonModel:
+        worker = worker_class
+
         @staticmethod
         def auto_complete_config(config: Any) -> Any:
             from amdinfer_worker.adapter import complete_config

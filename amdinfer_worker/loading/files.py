@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -11,17 +12,39 @@ from amdinfer_worker import BadInput, Settings, WorkerError, allowed_path
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-def model_file(settings: Settings, suffix: str) -> Path:
-    """The `model` parameter, else the config's file name, else the usual name in the version folder."""
+def model_file(settings: Settings, suffix: str, *other_names: str) -> Path:
+    """The `model` parameter, else the config's file name, else a usual name in the version folder.
+
+    As on Triton, that may be a folder which holds the model under its usual name, with its other files.
+    """
+    usual = (f"model{suffix}", f"saved_model{suffix}")
     if name := named_model(settings):
+        as_folder = (f"{name}/{inner}" for inner in usual)
+        for candidate in (*as_folder, *([] if Path(name).suffix else [name + suffix, name])):
+            with contextlib.suppress(WorkerError):
+                return existing_file(settings, candidate)
         return existing_file(settings, name if Path(name).suffix else name + suffix)
-    for stem in ("model", "saved_model"):
-        if (path := settings.directory / (stem + suffix)).is_file():
-            return path
+    for path in (settings.directory / name for name in (*usual, *other_names)):
+        if found := next(filter(os.path.isfile, (path, *(path / inner for inner in usual))), None):
+            return found
     raise WorkerError(
         f"'{settings.name}' has no model file; set the parameter 'model' to a {suffix} file, "
         f"or put model{suffix} in its version folder"
     )
+
+
+def operator_libraries(settings: Settings) -> list[str]:
+    """The shared libraries of custom operators that the config names."""
+    names = settings.config_field("model_operations.op_library_filename") or ()
+    # Only the operator's own config can name one, and Triton takes any path there.
+    paths = [(name, _in_model_folder(settings.directory, name) or Path(name)) for name in names]
+    for name, path in paths:
+        if not (path.is_absolute() or path != Path(name)) or not os.path.isfile(path):
+            raise WorkerError(
+                f"op_library_filename names {name!r}, which is not in the model's folder; "
+                "put it there, or give its whole path"
+            )
+    return [str(path) for _, path in paths]
 
 
 def named_model(settings: Settings) -> str:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Mapping
 
 import onnxruntime
-import psutil
 
 from amdinfer_worker import Arrays, BadInput, Inputs, Settings, WorkerError
-from amdinfer_worker.loading.parameters import bounded
+from amdinfer_worker.onnx_serving.options import ACCELERATORS, NVIDIA_PROVIDERS, gpu_provider, onnx_options
+from amdinfer_worker.onnx_serving.strings import run_on_text
 from model_runtime import (
     DeviceFaultError,
     DeviceUnavailableError,
@@ -19,17 +18,12 @@ from model_runtime import (
     ModelFileError,
     ModelRunner,
     ModelRunnerConfig,
-    OnnxOptions,
 )
 from model_runtime.popef import Model
 from shm.limits import INLINE_BYTES
 
 _log = logging.getLogger(__name__)
 _ERRORS_ONLY = 3
-_NVIDIA_PROVIDERS = ("cuda", "tensorrt")
-_SPIN_MICROSECONDS = 2000
-_CROWDED_SPIN_MICROSECONDS = 200
-"""With more threads than cores, the thread that a spinner waits for may be waiting for its core."""
 
 
 class Session:
@@ -45,32 +39,32 @@ class Session:
         advice: str = "",
     ) -> None:
         on_gpu = settings.device != "cpu"
-        gpu = int(settings.device.partition(":")[2]) if on_gpu else 0
-        cores = _cores()
-        threads = bounded(settings, "threads", 0, 0, 1024) or cores
-        spinning = _spinning(settings, is_crowded=settings.instances * threads > cores)
         # A file that misstates an output's shape would draw a warning for every request.
         onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
 
         def start(name: str) -> None:
-            options = OnnxOptions(name, gpu, threads, provider_options or {}, spinning)
+            options = onnx_options(settings, name, provider_options or {})
             self._runner = ModelRunner(model, ModelRunnerConfig(onnx=options))
             self.provider = options.provider
 
         try:
             try:
-                start(provider or ("cuda" if on_gpu else "cpu"))
+                start(provider or (gpu_provider(settings) if on_gpu else "cpu"))
             except DeviceUnavailableError as error:
                 if provider:
                     raise WorkerError(f"{error}{advice}") from None
                 # Triton gives every model a GPU when the machine has one, asked for or not.
                 _log.warning("'%s' runs on the CPU: %s", settings.name, error)
+                settings.fields_read.discard(ACCELERATORS)
                 start("cpu")
         except (ModelFileError, ValueError) as error:
             raise WorkerError(str(error)) from None
-        self.device = f"cuda:{gpu}" if self.provider in _NVIDIA_PROVIDERS else "cpu"
+        self.device = "cpu"
         """Where arrays may lie. Host arrays always do, and then the results are on the host too."""
-        self._direct_run = self._runner._direct_run()
+        self._has_text = any(spec.dtype.hasobject for spec in (*model.inputs, *model.weights, *model.outputs))
+        if self.provider in NVIDIA_PROVIDERS and not self._has_text:
+            self.device = settings.device if on_gpu else "cuda:0"
+        self._direct_run = None if self._has_text else self._runner._direct_run()
 
     def run_declared(self, inputs: Inputs, out: Arrays) -> Arrays:
         """`run`, for inputs that are known to have the model's own types and shapes."""
@@ -89,6 +83,11 @@ class Session:
 
     def run(self, inputs: Arrays, out: Arrays) -> Arrays:
         """Return every output, written into `out` where that has an array for it."""
+        if self._has_text:
+            return run_on_text(lambda feeds: self._run(feeds, {}), inputs)
+        return self._run(inputs, out)
+
+    def _run(self, inputs: Arrays, out: Arrays) -> Arrays:
         try:
             try:
                 return self._runner.executeInto(inputs, out)
@@ -103,20 +102,3 @@ class Session:
     def close(self) -> None:
         self._direct_run = None
         self._runner.close()
-
-
-def _cores() -> int:
-    """Left to count them, ONNX Runtime pins its threads, and the serving thread wakes on their cores."""
-    allowed = len(os.sched_getaffinity(0))
-    return min(psutil.cpu_count(logical=False) or allowed, allowed)
-
-
-def _spinning(settings: Settings, *, is_crowded: bool) -> dict[str, str]:
-    """Idle threads spin only from one operator to the next: the caller and other instances need the cores."""
-    usual = _CROWDED_SPIN_MICROSECONDS if is_crowded else _SPIN_MICROSECONDS
-    limit = bounded(settings, "spin_us", usual, 0, 1_000_000)
-    return {
-        "session.force_spinning_stop": "1",
-        "session.intra_op.allow_spinning": "1" if limit else "0",
-        "session.intra_op.spin_duration_us": str(limit),  # Older releases ignore this one.
-    }

@@ -41,7 +41,12 @@ class Signature:
 
 def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signature:
     """With `batched`, the operator has said that the first axis is a batch, and is believed."""
-    sources = _with_config(model.inputs, settings.inputs, "input")
+    # As on Triton, an input that has a value in the file is offered only if the config lists it.
+    listed = {tensor.name: tensor for tensor in settings.inputs}
+    weights = [spec for spec in model.weights if spec.name in listed]
+    offered = _with_config([*model.inputs, *weights], settings.inputs, "input")
+    optional = [listed[spec.name] for spec in weights if listed[spec.name].optional]
+    sources = [spec for spec in offered if spec.name not in {tensor.name for tensor in optional}]
     results = _with_config(model.outputs, settings.outputs, "output")
     first_axes = [spec.shape[0] if spec.shape else 0 for spec in sources]
     # Two inputs whose first axes have different names need not have the same number of rows.
@@ -58,10 +63,13 @@ def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signat
         assert isinstance(model.source, Path)
         wanted = [spec.name for spec in results]
         findings = try_model(model.source, inputs, wanted, BATCH if rows_vary else None)
+    if optional:  # The trial has not seen what other values of theirs would do.
+        findings = Findings(findings.observations)
     is_batch = rows_vary and (batched or findings.independent_rows)
     outputs = [_checked_output(spec, names, findings, is_batch) for spec in results]
     has_batch_axis = rows_vary and all(tensor.shape[:1] == (BATCH,) for tensor in outputs)
-    return Signature(_only_useful_names(inputs, outputs), outputs, has_batch_axis, findings.independent_rows)
+    inputs = [*_only_useful_names(inputs, outputs), *optional]
+    return Signature(inputs, outputs, has_batch_axis, findings.independent_rows)
 
 
 def _varies(axis: Axis) -> bool:
@@ -78,7 +86,7 @@ def _with_config(specs: Sequence[TensorSpec], listed: Sequence[Tensor], kind: st
         )
     kept = [spec for spec in specs if kind == "input" or not listed or spec.name in by_name]
     for spec in kept:
-        if spec.dtype not in TRITON_NAMES:
+        if spec.dtype not in TRITON_NAMES and not spec.dtype.hasobject:
             fix = "export the model without it" if kind == "input" else "list the other outputs in the config"
             raise WorkerError(
                 f"the {kind} '{spec.name}' is {spec.data_type.name}, which cannot be sent; {fix}"

@@ -125,6 +125,8 @@ class _Trial:
             noise = self._random.random(shape)
             # Positive floats suit logarithms and roots; 0 and 1 suit masks and index any table.
             values = (noise + 0.01) * scale if tensor.dtype.kind == "f" else noise * scale**0.5 < 0.7
+            if tensor.dtype.hasobject:
+                values = np.char.mod("%d", np.asarray(noise * 100 * scale, int))
             feed[tensor.name] = np.asarray(values, tensor.dtype)
         return feed
 

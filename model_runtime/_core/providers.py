@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +57,12 @@ class OnnxOptions:
     provider_options: Mapping[str, Any] = field(default_factory=dict)
     session_config: Mapping[str, str] = field(default_factory=dict)
     optimization: str = "all"
+    session_options: Mapping[str, Any] = field(default_factory=dict)
+    """Further attributes of ONNX Runtime's `SessionOptions`, such as `enable_mem_pattern`."""
+    run_config: Mapping[str, str] = field(default_factory=dict)
+    cuda_options: Mapping[str, Any] = field(default_factory=dict)
+    """With tensorrt: for the CUDA provider, which runs the nodes that TensorRT declines."""
+    operator_libraries: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         provider = self.provider.strip().lower().removesuffix("executionprovider")
@@ -105,13 +111,20 @@ def open_session(model: Model, name: str, device_id: int, options: OnnxOptions) 
     settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     for key, value in options.session_config.items():
         settings.add_session_config_entry(key, str(value))
+    for key, value in options.session_options.items():
+        setattr(settings, key, value)
+    for library in options.operator_libraries:
+        try:
+            settings.register_custom_ops_library(library)
+        except Exception as error:
+            raise ModelFileError(f"ONNX Runtime cannot load the operators in {library}: {error}") from error
     for axis, size in model.axis_sizes.items():
         settings.add_free_dimension_override_by_name(axis, size)
 
     placement = {"device_id": device_id} if provider.takes_device_id else {}
     providers = [(provider.ort_name, {**options.provider_options, **placement})]
     if name == "tensorrt":
-        providers.append((PROVIDERS["cuda"].ort_name, placement))  # for the nodes that TensorRT declines
+        providers.append((PROVIDERS["cuda"].ort_name, {**options.cuda_options, **placement}))
     if provider.device_kind == "cuda" and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN when they came from pip
 

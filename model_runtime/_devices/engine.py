@@ -69,6 +69,8 @@ class Engine:
         # For an output that is also an input, ONNX Runtime writes nothing and hands back the input.
         self._passed_through = {spec.name for spec in (*model.inputs, *model.weights)} & self._outputs.keys()
         self.run_options: Any = onnxruntime.RunOptions()  # Given None, each run would make its own.
+        for key, value in options.run_config.items():
+            self.run_options.add_run_config_entry(key, value)
         self.set_constants({})
 
     def set_constants(self, constants: Feeds) -> None:
