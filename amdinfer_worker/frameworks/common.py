@@ -12,13 +12,21 @@ from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
 from amdinfer_worker.loading.parameters import bounded
 
 
+def stands_in_for_triton(settings: Settings) -> bool:
+    """Whether the config was written for NVIDIA's backend, so that amdinfer's defaults do not apply."""
+    return settings.config.get("backend") in ("pytorch", "tensorflow")
+
+
 def declare_tensors(settings: Settings, *, channels_first: bool) -> Declaration:
     """The tensors that the config lists, else the image classifier that amdinfer's parameters describe."""
     if bool(settings.inputs) != bool(settings.outputs):
         raise WorkerError(f"the config of '{settings.name}' must list both inputs and outputs, or neither")
     if settings.inputs:
-        required = [Tensor(tensor.name, tensor.dtype, tensor.shape) for tensor in settings.inputs]
-        return Declaration(required, settings.outputs, settings.max_batch_size, batch_delay(settings))
+        return Declaration(settings.inputs, settings.outputs, settings.max_batch_size, batch_delay(settings))
+    if stands_in_for_triton(settings):
+        raise WorkerError(
+            f"the file of '{settings.name}' does not say what tensors it takes; list them in its config.pbtxt"
+        )
     side = bounded(settings, "input_size", 224, 1, 8192)
     channels = bounded(settings, "image_channels", 3, 1, 64)
     classes = bounded(settings, "output_classes", 1000, 1, 1 << 24)
@@ -43,7 +51,10 @@ def blank_inputs(declaration: Declaration, rows: int = 1) -> Arrays | None:
 
 
 def run_on_blanks(worker: Worker, declaration: Declaration) -> bool:
-    """Run once, so that a wrong parameter fails the load. Returns False if there are no blanks to run on."""
+    """Run once, so that a wrong parameter fails the load. Returns False if it made no run."""
+    # A run would change a model that keeps state, and NVIDIA's backends make none unasked.
+    if stands_in_for_triton(worker.settings) or "sequence_batching" in worker.settings.config:
+        return False
     if (blanks := blank_inputs(declaration)) is None:
         return False
     try:
@@ -58,10 +69,8 @@ def run_on_blanks(worker: Worker, declaration: Declaration) -> bool:
 
 def as_declared(declaration: Declaration, results: Sequence[Any], inputs: Arrays) -> Arrays:
     """Name a model's results in order. Axes of size 1 are forgiven, as in `[batch, 1, 1, classes]`."""
-    if len(results) < len(declaration.outputs):
-        raise WorkerError(f"the model gave {len(results)} outputs; {len(declaration.outputs)} are declared")
     outputs = {}
-    for tensor, array in zip(declaration.outputs, results, strict=False):
+    for tensor, array in zip(declaration.outputs, results, strict=True):
         shape = tensor.dims
         if declaration.max_batch_size:
             shape = (len(next(iter(inputs.values()))), *shape[1:])

@@ -9,27 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from amdinfer_worker import Settings, WorkerError
+from amdinfer_worker import WorkerError
 from amdinfer_worker.loading.extras import require
 
 _log = logging.getLogger(__name__)
+_IN_PLACE = re.compile(r"aten::\w+[^_]_\(")
 _FILE_OPERATOR = re.compile(r"aten::(from_file|save)\b")
-
-
-def choose_device(settings: Settings) -> str:
-    """The parameter `device`, else the GPU that Triton chose if torch can use it."""
-    wanted = settings.text("device", "").strip().lower()
-    if wanted not in ("", "cpu", "cuda"):
-        raise WorkerError(f"the parameter 'device' must be cpu or cuda, not {wanted!r}")
-    if wanted == "cpu" or (not wanted and settings.device == "cpu"):
-        return "cpu"
-    if require("torch").cuda.is_available():
-        return "cuda:0" if settings.device == "cpu" else settings.device
-    if wanted:
-        raise WorkerError("torch sees no GPU; check the NVIDIA driver, and install a CUDA build of torch")
-    # Triton gives every model a GPU when the machine has one, asked for or not.
-    _log.warning("'%s' runs on the CPU: install a CUDA build of torch to use the GPU", settings.name)
-    return "cpu"
 
 
 def load_script(path: Path, device: str) -> Any:
@@ -51,14 +36,53 @@ def load_script(path: Path, device: str) -> Any:
     return module
 
 
-def written_inputs(module: Any, names: Sequence[str]) -> frozenset[str]:
-    """The inputs that `forward` may change in place, as `x -= mean` does."""
-    graph = module.inlined_graph
-    aliases = graph.alias_db()
-    _self, *arguments = graph.inputs()
-    return frozenset(
-        name for name, value in zip(names, arguments, strict=False) if aliases.has_writers(value)
-    )
+class Script:
+    """A TorchScript model, called with its inputs in the config's order; None stands for one left out.
+
+    As on Triton, inputs go to `forward` by its arguments' names, else by the number in NAME__NUMBER, else
+    in order. If it takes one dict, they go into that.
+    """
+
+    def __init__(self, module: Any, names: Sequence[str]) -> None:
+        self._module, self._names = module, names
+        self.inlined_graph = graph = module.inlined_graph
+        _self, *arguments = module.forward.schema.arguments
+        _self, *values = graph.inputs()
+        self._takes_dict = len(arguments) == 1 and arguments[0].type.kind() == "DictType"
+        places = [0] * len(names) if self._takes_dict else _input_places(names, arguments)
+        self._keywords = [arguments[place].name for place in places]
+        aliases = graph.alias_db()
+        self.written = frozenset(
+            name
+            for name, place in zip(names, places, strict=True)
+            # The analysis does not follow a tensor out of a dict.
+            if aliases.has_writers(values[place]) or (self._takes_dict and _IN_PLACE.search(str(graph)))
+        )
+        """The inputs that `forward` may change in place, as `x -= mean` does."""
+
+    def __call__(self, *tensors: Any) -> Any:
+        keys = self._names if self._takes_dict else self._keywords
+        given = {key: tensor for key, tensor in zip(keys, tensors, strict=True) if tensor is not None}
+        return self._module(given) if self._takes_dict else self._module(**given)
+
+
+def _input_places(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[int]:
+    known = [argument.name for argument in arguments]
+    needed = {place for place, argument in enumerate(arguments) if not argument.has_default_value()}
+    by_name = [known.index(name) for name in names if name in known]
+    places = by_name if len(by_name) == len(names) and needed <= {*by_name} else numbered_places(names)
+    if len({*places}) < len(places) or max(places) >= len(known) or not needed <= {*places}:
+        raise WorkerError(
+            f"the inputs {list(names)} do not match forward({', '.join(known)}); in the config, "
+            "list one for each argument, by its name or as NAME__NUMBER counting from 0"
+        )
+    return places
+
+
+def numbered_places(names: Sequence[str]) -> Sequence[int]:
+    """The numbers of names like OUTPUT__1, if all are such, and else their order."""
+    numbers = [re.fullmatch(r".*?__([0-9]{1,4})", name) for name in names]
+    return [int(number[1]) for number in numbers if number] if all(numbers) else range(len(names))
 
 
 def compile_with_zentorch(module: Any, arguments: Sequence[Any]) -> Any:

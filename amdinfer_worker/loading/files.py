@@ -19,11 +19,11 @@ def model_file(settings: Settings, suffix: str, *other_names: str) -> Path:
     """
     usual = (f"model{suffix}", f"saved_model{suffix}")
     if name := named_model(settings):
-        as_folder = (f"{name}/{inner}" for inner in usual)
-        for candidate in (*as_folder, *([] if Path(name).suffix else [name + suffix, name])):
+        file = name if Path(name).suffix else name + suffix
+        for candidate in (file, name, *(f"{name}/{inner}" for inner in usual)):
             with contextlib.suppress(WorkerError):
                 return existing_file(settings, candidate)
-        return existing_file(settings, name if Path(name).suffix else name + suffix)
+        return existing_file(settings, file)  # Says what is wrong.
     for path in (settings.directory / name for name in (*usual, *other_names)):
         if found := next(filter(os.path.isfile, (path, *(path / inner for inner in usual))), None):
             return found
@@ -35,16 +35,17 @@ def model_file(settings: Settings, suffix: str, *other_names: str) -> Path:
 
 def operator_libraries(settings: Settings) -> list[str]:
     """The shared libraries of custom operators that the config names."""
-    names = settings.config_field("model_operations.op_library_filename") or ()
-    # Only the operator's own config can name one, and Triton takes any path there.
-    paths = [(name, _in_model_folder(settings.directory, name) or Path(name)) for name in names]
-    for name, path in paths:
-        if not (path.is_absolute() or path != Path(name)) or not os.path.isfile(path):
+    paths = []
+    for name in settings.config_field("model_operations.op_library_filename") or ():
+        # Only the operator's own config can name one, so it may lie anywhere, as on Triton.
+        path = Path(name) if os.path.isabs(name) else _in_model_folder(settings.directory, name)
+        if path is None or not os.path.isfile(path):
             raise WorkerError(
-                f"op_library_filename names {name!r}, which is not in the model's folder; "
-                "put it there, or give its whole path"
+                f"op_library_filename names {name!r}, which was not found; "
+                "put it in the model's folder, or give its whole path"
             )
-    return [str(path) for _, path in paths]
+        paths.append(str(path))
+    return paths
 
 
 def named_model(settings: Settings) -> str:

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from amdinfer_worker import Arrays, BadInput, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
 from amdinfer_worker.frameworks import common as framework
 from amdinfer_worker.frameworks.cuda_graphs import CudaGraphs
-from amdinfer_worker.frameworks.torchscript import (
-    choose_device,
-    compile_with_zentorch,
-    load_script,
-    written_inputs,
-)
+from amdinfer_worker.frameworks.torch_runtime import TorchRuntime
+from amdinfer_worker.frameworks.torch_tensors import from_torch, is_text, to_torch
+from amdinfer_worker.frameworks.torchscript import Script, compile_with_zentorch, load_script, numbered_places
 from amdinfer_worker.loading.extras import installed, require
 from amdinfer_worker.loading.files import model_file
 
@@ -29,33 +24,46 @@ class PyTorchWorker(Worker):
         super().__init__(settings)
         self._torch = require("torch")
         self._declaration = declaration = self.declare(settings)
-        self._place = choose_device(settings)  # Of the model; `device` is that of the arrays.
-        self._module = load_script(model_file(settings, ".pt"), self._place)
-        self._written = written_inputs(self._module, [tensor.name for tensor in declaration.inputs])
+        self._runtime = TorchRuntime(settings)
+        place = self._runtime.place  # Of the model; `device` is that of the arrays.
+        names = [tensor.name for tensor in declaration.inputs]
+        script = Script(load_script(model_file(settings, ".pt"), place), names)
+        self._written = script.written
+        self._module: Any = script
+        self._outputs = [tensor.name for tensor in declaration.outputs]
+        self._output_places = numbered_places(self._outputs)
         self._compiled: dict[tuple[Any, ...], Any] = {}
+        has_text = any(tensor.dtype.hasobject for tensor in (*declaration.inputs, *declaration.outputs))
+        is_plain = not has_text and not any(tensor.optional for tensor in declaration.inputs)
         has_run = framework.run_on_blanks(self, declaration)
-        if has_run and self._place == "cpu" and settings.flag("zentorch", True) and installed("zentorch"):
-            with self._torch.inference_mode():  # As in `run`, or the first request compiles again.
+        if (
+            settings.flag("zentorch", True)
+            and is_plain
+            and has_run
+            and place == "cpu"
+            and installed("zentorch")
+        ):
+            with self._runtime.running():  # As in `run`, or the first request compiles again.
                 self._compile()
-        fixed = all(-1 not in tensor.dims[1:] for tensor in declaration.inputs)
-        if self._place != "cpu" and fixed and settings.flag("cuda_graphs", True):
-            self._torch.cuda.set_device(self._place)
-            self._module = CudaGraphs(self._module)
+        is_fixed = all(-1 not in tensor.dims[1:] for tensor in declaration.inputs)
+        if settings.flag("cuda_graphs", True) and is_plain and is_fixed and place != "cpu":
+            settings.config_field("optimization.cuda.graphs")  # Granted, whether or not it is asked for.
+            self._torch.cuda.set_device(place)
+            self._module = CudaGraphs(script)
         # Without CuPy the arrays stay on the host, and torch moves them.
-        self.device = self._place if installed("cupy") else "cpu"
+        self.device = place if installed("cupy") and not has_text else "cpu"
 
     def run(self, inputs: Inputs, out: Arrays) -> Arrays:
-        torch = self._torch
-        with torch.inference_mode():
+        with self._runtime.running():
             arguments = self._arguments(inputs)
-            forward = self._compiled.get(_shapes(arguments), self._module)
+            forward = self._compiled.get(_shapes(arguments), self._module) if self._compiled else self._module
             try:
                 result = forward(*arguments)
-            except (RuntimeError, torch.jit.Error) as error:
+            except (RuntimeError, self._torch.jit.Error) as error:
                 # TorchScript puts its own traceback first and the cause last.
                 cause = str(error).strip().rpartition("\n")[2]
                 raise (WorkerError if "out of memory" in str(error) else BadInput)(cause) from None
-            arrays = [self._to_array(tensor) for tensor in self._tensors_of(result)]
+            arrays = [from_torch(value, self.device) for value in self._declared(result)]
         return framework.as_declared(self._declaration, arrays, inputs)
 
     def _compile(self) -> None:
@@ -67,40 +75,22 @@ class PyTorchWorker(Worker):
     def _arguments(self, inputs: Arrays) -> list[Any]:
         """Tensors over the caller's memory, but copies of those that the model would change."""
         return [
-            self._to_tensor(inputs[tensor.name]).to(self._place, copy=tensor.name in self._written)
+            to_torch(inputs[tensor.name], self._runtime.place, copy=tensor.name in self._written)
+            if tensor.name in inputs
+            else None
             for tensor in self._declaration.inputs
         ]
 
-    def _to_tensor(self, array: Any) -> Any:
-        if isinstance(array, np.ndarray):
-            return self._torch.from_numpy(array if array.flags.writeable else np.asarray(_Unlocked(array)))
-        return self._torch.from_dlpack(array)
-
-    def _to_array(self, tensor: Any) -> Any:
-        if self.device == "cpu":
-            return tensor.detach().cpu().numpy()
-        import cupy
-
-        return cupy.from_dlpack(tensor.detach().to(self._place))
-
-    def _tensors_of(self, result: Any) -> list[Any]:
-        """The declared outputs: a dict's by name or else in order, and a tuple's first ones."""
-        names = [tensor.name for tensor in self._declaration.outputs]
+    def _declared(self, result: Any) -> list[Any]:
+        """The declared outputs: a dict's by name if it has them, and else by their numbers or in order."""
         if isinstance(result, dict):
-            result = [result[name] for name in names] if result.keys() >= {*names} else [*result.values()]
-        tensors = [*result[: len(names)]] if isinstance(result, list | tuple) else [result]
-        if not all(isinstance(tensor, self._torch.Tensor) for tensor in tensors):
-            raise WorkerError("the model must return a tensor, or a tuple, list or dict of tensors")
-        return tensors
-
-
-class _Unlocked:
-    """Presents a read-only array as writable: torch has no read-only tensors, and warns of such arrays."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
-        interface = array.__array_interface__
-        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+            if result.keys() >= {*self._outputs}:
+                return [result[name] for name in self._outputs]
+            result = [*result.values()]
+        values = result if isinstance(result, list | tuple) and not is_text(result) else [result]
+        if max(self._output_places) >= len(values):
+            raise WorkerError(f"the model gave {len(values)} outputs, which is too few for {self._outputs}")
+        return [values[place] for place in self._output_places]
 
 
 def _shapes(tensors: list[Any]) -> tuple[Any, ...]:

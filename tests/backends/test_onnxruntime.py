@@ -1,7 +1,9 @@
+import hypothesis
 import numpy as np
 import onnx
 import pytest
 from amdinfer_onnxruntime.model import OnnxWorker
+from hypothesis import strategies as st
 
 from amdinfer_worker import BadInput, Inputs, Settings, Tensor, WorkerError
 from amdinfer_worker.config import settings_from
@@ -109,11 +111,40 @@ def test_data_files_are_found_in_constants_and_subgraphs_too(tmp_path, nodes):
 
 
 def test_an_output_that_cannot_travel_may_be_left_out_of_the_config(tmp_path):
-    write_onnx(tmp_path, "(float[n] x) => (string[n] s, float[n] y) { s = Cast<to = 8>(x) y = Neg(x) }")
-    with pytest.raises(WorkerError, match=r"'s' is STRING.*list the other outputs"):
+    graph = "(float[n] x) => (float8e5m2[n] s, float[n] y) { s = Cast<to = 19>(x) y = Neg(x) }"
+    write_onnx(tmp_path, graph, opset=19)
+    with pytest.raises(WorkerError, match=r"'s' is F8E5M2.*list the other outputs"):
         OnnxWorker.declare(settings(tmp_path))
     worker = OnnxWorker(Settings(directory=tmp_path, outputs=(Tensor("y", np.float32, [-1]),)))
     assert {name: array.tolist() for name, array in run(worker, x=X[0]).items()} == {"y": [0, -1, -2, -3]}
+
+
+ODD_BYTES = st.lists(st.sampled_from([b"", b"\0", b"\xff", b"\xc3", "é".encode(), "\U0010fe80".encode()]))
+
+
+def test_strings_cross_the_model_byte_for_byte(tmp_path):
+    worker = worker_for(tmp_path, "(string[n, 1] x) => (string[n, 2] y) { y = Concat<axis = 1>(x, x) }")
+    assert worker.declare(worker.settings).max_batch_size > 0
+
+    @hypothesis.settings(max_examples=60, deadline=None, derandomize=True)
+    @hypothesis.given(st.lists(st.binary(max_size=6) | ODD_BYTES.map(b"".join), max_size=4))
+    def check(items):
+        answer = run(worker, x=np.array(items, object).reshape(-1, 1))["y"]
+        assert answer.tolist() == [[item, item] for item in items]
+
+    check()
+
+
+def test_the_model_sees_text_and_not_its_bytes_spelled_out(tmp_path):
+    worker = worker_for(tmp_path, "(string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }")
+    assert run(worker, x=np.array([b"1.5", b"-2"], object))["y"].tolist() == [1.5, -2]
+
+
+@pytest.mark.parametrize("filename", ["", "model.onnx"])
+def test_the_model_may_be_a_folder_with_its_data(tmp_path, filename):
+    write_onnx(tmp_path / "model.onnx", WEIGHTED, **EXTERNAL)
+    worker = OnnxWorker(Settings(directory=tmp_path, filename=filename))
+    np.testing.assert_array_equal(run(worker, x=X)["y"], X * [1, 2, 3, 4])
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model"])

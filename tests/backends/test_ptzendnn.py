@@ -1,5 +1,6 @@
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -38,6 +39,21 @@ class ReadsAFile(torch.nn.Module):
         return torch.from_file("numbers.bin", False, 4)
 
 
+class Steps(torch.nn.Module):
+    def forward(self, a: torch.Tensor, b: torch.Tensor, gain: torch.Tensor | None = None):
+        return a + b, (a - b) * (1.0 if gain is None else float(gain))
+
+
+class FromADict(torch.nn.Module):
+    def forward(self, given: dict[str, torch.Tensor]):
+        return given["a"].sub_(given["b"])
+
+
+class Shout(torch.nn.Module):
+    def forward(self, words: list[str]):
+        return [word + "!" for word in words]
+
+
 def configured(module, folder, inputs, outputs, **fields):
     save_script(module, folder / "model.pt")
     tensors = [tuple(Tensor(name, np.float32, [-1]) for name in names) for names in (inputs, outputs)]
@@ -73,6 +89,61 @@ def test_a_config_may_list_other_tensors(folder):
     assert {name: array.tolist() for name, array in outputs.items()} == {"sum": [4, 6], "product": [3, 8]}
     with pytest.raises(BadInput, match="must match the size"):
         run(worker, a=np.float32([1, 2]), b=np.float32([1, 2, 3]))
+
+
+@pytest.mark.parametrize("names", [["b", "a"], ["IN__1", "IN__0"]])
+def test_tensors_are_placed_by_tritons_names(folder, names):
+    worker = configured(Steps(), folder, names, ["DIFFERENCE__1"])
+    arrays = dict(zip(names, (np.float32([1]), np.float32([5])), strict=True))
+    assert run(worker, **arrays)["DIFFERENCE__1"].tolist() == [4]
+
+
+@pytest.mark.parametrize("names", [["a"], ["x__0", "y__0"], ["x__0", "y__1", "z__3"]])
+def test_inputs_that_do_not_match_forward_fail_the_load(folder, names):
+    with pytest.raises(WorkerError, match=r"do not match forward\(a, b, gain\)"):
+        configured(Steps(), folder, names, ["y"])
+
+
+def test_an_optional_input_leaves_its_argument_at_the_default(folder):
+    save_script(Steps(), folder / "model.pt")
+    inputs = tuple(Tensor(name, np.float32, [1], optional=name == "gain") for name in ("gain", "a", "b"))
+    worker = PyTorchWorker(Settings(directory=folder, inputs=inputs, outputs=(Tensor("y__1", "f4", [1]),)))
+    given = {"a": np.float32([5]), "b": np.float32([1])}
+    assert run(worker, **given)["y__1"].tolist() == [4]
+    assert run(worker, **given, gain=np.float32([3]))["y__1"].tolist() == [12]
+
+
+def test_a_forward_that_takes_a_dict_gets_copies_to_write_to(folder):
+    a = np.float32([5])
+    assert run(configured(FromADict(), folder, ["b", "a"], ["y"]), a=a, b=np.float32([1]))["y"].tolist() == [
+        4
+    ]
+    assert a.tolist() == [5]
+
+
+@pytest.mark.parametrize(
+    ("module", "sent", "expected"),
+    [
+        (Shout(), np.array([b"", "é".encode()], object), [b"!", "é!".encode()]),
+        (Centre(), np.array([1.5, 256], ml_dtypes.bfloat16), [0.5, 255]),
+    ],
+)
+def test_text_and_bfloat16(folder, module, sent, expected):
+    save_script(module, folder / "model.pt")
+    x, y = (Tensor(name, sent.dtype, [-1]) for name in "xy")
+    answer = run(PyTorchWorker(Settings(directory=folder, inputs=(x,), outputs=(y,))), x=sent)["y"]
+    assert (answer.dtype, answer.tolist()) == (sent.dtype, expected)
+
+
+def test_tritons_parameters_reach_torch(folder):
+    threads = torch.get_num_threads()
+    parameters = {"INTRA_OP_THREAD_COUNT": "3", "INFERENCE_MODE": "false"}
+    try:
+        with configured(Same(), folder, ["x"], ["y"], parameters=parameters)._runtime.running():
+            assert (torch.get_num_threads(), torch.is_inference_mode_enabled()) == (3, False)
+            assert not torch.is_grad_enabled()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_an_input_is_copied_only_if_the_model_writes_to_it(folder):

@@ -43,3 +43,27 @@ def tensorflow_classifier(path, input_node="input", output_node="predict"):
         tf.reshape(network(images), [-1, 1, 1, 10], name=output_node)
     path.write_bytes(graph.as_graph_def().SerializeToString())
     return lambda images: network(images).numpy()
+
+
+def tensorflow_saved_model(folder):
+    """Its default signature multiplies `x` by a variable and looks `word` up in an asset file."""
+    import tensorflow as tf
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "words.txt").write_text("cat\ndog\n")
+    module = tf.Module()
+    module.gain = tf.Variable(3.0)
+    lines = tf.lookup.TextFileInitializer(str(folder / "words.txt"), tf.string, -2, tf.int64, -1)
+    module.table = tf.lookup.StaticHashTable(lines, -1)
+    x, word = tf.TensorSpec([None, 2], tf.float32, "x"), tf.TensorSpec([None], tf.string, "word")
+    signatures = {
+        "serving_default": tf.function(
+            lambda x, word: {"y": x * module.gain, "id": module.table[word], "echo": word}, autograph=False
+        ).get_concrete_function(x, word),
+        "negate": tf.function(lambda x: {"y": -x}, autograph=False).get_concrete_function(x),
+        "read": tf.function(
+            lambda word: {"y": tf.io.read_file(word[0])}, autograph=False
+        ).get_concrete_function(word),
+    }
+    tf.saved_model.save(module, str(folder), signatures)
+    (folder / "words.txt").unlink()
