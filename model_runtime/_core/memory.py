@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import UserDict
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -143,3 +143,23 @@ class PopefPaths(list[Any]):
 
     def __init__(self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = ()) -> None:
         super().__init__([paths] if isinstance(paths, str | os.PathLike) else paths)
+
+    # Graphcore's reference names these arguments, and a list's own methods take none by name.
+
+    def append(self, x: Any) -> None:
+        super().append(x)
+
+    def count(self, x: Any) -> int:
+        return super().count(x)
+
+    def extend(self, L: Iterable[Any]) -> None:
+        super().extend(L)
+
+    def insert(self, i: SupportsIndex, x: Any) -> None:
+        super().insert(i, x)
+
+    def pop(self, i: SupportsIndex = -1) -> Any:
+        return super().pop(i)
+
+    def remove(self, x: Any) -> None:
+        super().remove(x)

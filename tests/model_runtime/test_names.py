@@ -146,3 +146,12 @@ def test_reading_a_model_loads_no_large_library(negate, tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "m.onnx"], text=True)
     assert output == "x set()\n"
+
+
+def test_popef_paths_takes_the_documented_keywords():
+    paths = mr.PopefPaths()
+    paths.extend(L=["a"])
+    paths.append(x="c")
+    paths.insert(i=1, x="b")
+    paths.remove(x="a")
+    assert (paths.count(x="b"), paths.pop(i=0), paths) == (1, "b", ["c"])
