@@ -47,8 +47,16 @@ class Call:
     """If not empty, the outputs to ask for and where to put each; None stands for the wire."""
     opaque_output: str = ""
     """If set, the one output to ask for. It comes back as flat uint8, whatever type and shape it claims."""
+    classes: Mapping[str, int] | None = None
+    """If set, the outputs to ask for, each as that many best classes: BYTES of "score:index:label"."""
     answered_version: str = ""
     """The protocol sets this to the version of the model that gave the latest answer."""
+
+    def asked_outputs(self) -> tuple[tuple[str, SharedTensor | int | None], ...]:
+        """Each output's place, or its number of classes, or None for the wire. Empty asks for all."""
+        if self.opaque_output:
+            return ((self.opaque_output, None),)
+        return tuple((self.classes or self.shared_outputs).items())
 
 
 class Protocol(ABC):
@@ -87,8 +95,10 @@ class Protocol(ABC):
     def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
         return _checked(self._ask("RepositoryIndex", timeout).get("models", []), _NAMED)
 
-    def load_model(self, model: str, timeout: float | None) -> None:
-        self._ask("RepositoryModelLoad", timeout, model_name=model)
+    def load_model(self, model: str, timeout: float | None, config: str | None = None) -> None:
+        """`config` is JSON that stands in for the model's config file."""
+        override = {"parameters": {"config": {"string_param": config}}} if config else {}
+        self._ask("RepositoryModelLoad", timeout, model_name=model, **override)
 
     def unload_model(self, model: str, timeout: float | None) -> None:
         self._ask("RepositoryModelUnload", timeout, model_name=model)

@@ -82,7 +82,7 @@ def raw_bytes(array: np.ndarray) -> bytes | memoryview:
     if array.dtype.hasobject:
         items = (item.encode() if isinstance(item, str) else bytes(item) for item in array.flat)
         return b"".join(_LENGTH.pack(len(item)) + item for item in items)
-    return array.tobytes() if array.nbytes <= 4096 else array.data.cast("B")
+    return array.tobytes() if array.nbytes <= 4096 else array.reshape(-1).view(np.uint8).data
 
 
 def from_raw(datatype: str, shape: Sequence[int], raw: np.ndarray) -> np.ndarray:
@@ -111,6 +111,12 @@ def shared_parameters(tensor: SharedTensor) -> dict[str, Any]:
         "shared_memory_offset": tensor.offset,
         "shared_memory_byte_size": tensor.nbytes,
     }
+
+
+def output_parameters(asked: SharedTensor | int | None) -> dict[str, Any]:
+    if isinstance(asked, SharedTensor):
+        return shared_parameters(asked)
+    return {"classification": asked} if asked else {}
 
 
 def check_wire_size(nbytes: int) -> None:

@@ -37,8 +37,7 @@ def encode_request(call: Call) -> bytes:
             size += len(raw)
             contents += _RAW_INPUT_TAG + _varint(len(raw)), raw
     common.check_wire_size(size)
-    outputs = ((call.opaque_output, None),) if call.opaque_output else tuple(call.shared_outputs.items())
-    head = _encode_tensors(call.model, call.version, tuple(tensors), outputs)
+    head = _encode_tensors(call.model, call.version, tuple(tensors), call.asked_outputs())
     if call.parameters or call.request_id:
         varying = service_pb2.ModelInferRequest(id=call.request_id)
         _set_parameters(varying.parameters, call.parameters or {})
@@ -53,10 +52,8 @@ def _encode_tensors(model: str, version: str, inputs: tuple[Any, ...], outputs: 
         entry = request.inputs.add(name=name, datatype=common.triton_type(dtype), shape=shape)
         if place:
             _set_parameters(entry.parameters, common.shared_parameters(place))
-    for name, place in outputs:
-        entry = request.outputs.add(name=name)
-        if place:
-            _set_parameters(entry.parameters, common.shared_parameters(place))
+    for name, asked in outputs:
+        _set_parameters(request.outputs.add(name=name).parameters, common.output_parameters(asked))
     return request.SerializeToString()
 
 

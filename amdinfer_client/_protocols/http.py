@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import ssl
 
 _STATUS_NAMES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
+_RAW = "surrogateescape"
+"""Triton's JSON strings hold a tensor's bytes as they are, whether or not those are UTF-8."""
 _ROUTES = {
     "ServerLive": ("GET", "/v2/health/live", "live"),
     "ServerReady": ("GET", "/v2/health/ready", "ready"),
@@ -93,14 +95,13 @@ class HttpProtocol(Protocol):
         if call.parameters:
             request["parameters"] = dict(call.parameters)
         path = f"/v2/models/{_in_path(call.model, call.version)}/generate_stream"
-        with self._exchange(
-            "POST", path, timeout, [_encode(request).encode()], self._lines_for(call)
-        ) as response:
+        body = json.dumps(request, ensure_ascii=False, separators=(",", ":")).encode(errors=_RAW)
+        with self._exchange("POST", path, timeout, [body], self._lines_for(call)) as response:
             if response.status != 200:
                 raise self._failure(response)
             while line := response.readline():
                 if line.startswith(b"data:"):
-                    event = json.loads(line[len(b"data:") :])
+                    event = json.loads(line[len(b"data:") :].decode(errors=_RAW))
                     if isinstance(event.get("error"), str):
                         raise common.status_error("INTERNAL", event["error"])
                     call.answered_version = str(event.get("model_version", ""))
@@ -127,6 +128,10 @@ class HttpProtocol(Protocol):
         head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{lines or self._header_lines}{length}\r\n\r\n"
         return Exchange(self._connections, [head.encode(), *body], timeout)
 
+    def load_model(self, model: str, timeout: float | None, config: str | None = None) -> None:
+        override = {"parameters": {"config": config}} if config else {}
+        self._ask("RepositoryModelLoad", timeout, model_name=model, **override)
+
     def _ask(self, method: str, timeout: float | None, **fields: Any) -> dict[str, Any]:
         verb, path, field = _ROUTES[method]
         name = _in_path(fields.pop("name", "") or fields.pop("model_name", ""), fields.pop("version", ""))
@@ -144,6 +149,8 @@ class HttpProtocol(Protocol):
     def _failure(self, response: Exchange) -> errors.BadStatus:
         text = response.read().decode(errors="replace")
         try:
+            if text.startswith("data:"):  # A stream's first error is a 400, whoever is at fault.
+                return common.status_error("INTERNAL", json.loads(text.removeprefix("data:"))["error"])
             message = str(json.loads(text)["error"])
         except common.GARBLED:
             message = f"HTTP {response.status} from {self.address}: {text[:200].strip()}"
@@ -172,12 +179,16 @@ def _infer_body(call: Call) -> list[bytes | memoryview]:
         request["parameters"].update(call.parameters)
     if call.request_id:
         request["id"] = call.request_id
-    if call.opaque_output:
-        request["outputs"] = [{"name": call.opaque_output, "parameters": {"binary_data": True}}]
-    elif call.shared_outputs:
+    if outputs := call.asked_outputs():
         request["outputs"] = [
-            {"name": name, "parameters": common.shared_parameters(place) if place else {"binary_data": True}}
-            for name, place in call.shared_outputs.items()
+            {
+                "name": name,
+                "parameters": {
+                    "binary_data": not isinstance(asked, SharedTensor),
+                    **common.output_parameters(asked),
+                },
+            }
+            for name, asked in outputs
         ]
     body[0] = _encode(request).encode()
     return body
@@ -206,4 +217,5 @@ def _read_outputs(response: Exchange, call: Call) -> dict[str, np.ndarray | Shar
 
 
 def _as_json(array: np.ndarray) -> list[Any]:
-    return [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+    items = array.ravel().tolist()
+    return [item.decode(errors=_RAW) if isinstance(item, bytes) else item for item in items]

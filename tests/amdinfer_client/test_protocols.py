@@ -188,3 +188,9 @@ def test_grpc_sends_each_header_once_and_refuses_what_it_cannot_carry():
                 protocol.infer(call(headers=headers), 10)
     assert [value for name, value in seen if name == "x"] == ["2"]
     assert dict(seen)["user-agent"].startswith("mine ")
+
+
+def test_a_streams_first_error_is_not_the_requests_fault_for_being_a_400():
+    answer = http_answer(b'data: {"error": "%s"}\n\n' % DIED.encode(), 400)
+    with scripted_http(answer) as (address, _), pytest.raises(amdinfer.ConnectionError, match="died"):
+        next(HttpProtocol(address).stream(call(), 10, 10))
