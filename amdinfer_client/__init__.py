@@ -28,6 +28,7 @@ from amdinfer_client._overlap import inferAsyncOrdered, inferAsyncOrderedBatched
 from amdinfer_client._routing import Result
 from amdinfer_client._stage import InferenceStage, Slot
 from amdinfer_client._waiting import (
+    loadEnsemble,
     serverHasExtension,
     start_http_client_server,
     unloadModels,
@@ -78,6 +79,7 @@ __all__ = [
     "inferAsyncOrdered",
     "inferAsyncOrderedBatched",
     "inference_request_to_dict",
+    "loadEnsemble",
     "parallel_infer",
     "pre_post",
     "serverHasExtension",

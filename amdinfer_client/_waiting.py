@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import filterfalse
 from urllib.parse import urlsplit
 
 from amdinfer_client import _errors
 from amdinfer_client._client import Client
 from amdinfer_client._clients import HttpClient
+from amdinfer_client._compat.parameters import (
+    LoadParameters,
+    ParameterMap,
+    RequestParameters,
+    load_parameters,
+)
 from amdinfer_client._control.server import Server
 from amdinfer_client._limits import NOT_GIVEN, Timeout
 
@@ -55,6 +63,41 @@ def waitUntilModelNotReady(
         return "it is still ready; each unload removes one instance" if ready else None
 
     _wait(f"'{model}' to unload", obstacle, client._limit(timeout))
+
+
+def loadEnsemble(
+    client: Client,
+    models: Iterable[str],
+    parameters: Iterable[LoadParameters],
+    *,
+    timeout: Timeout = NOT_GIVEN,
+) -> list[str]:
+    """Load workers so that each one's outputs go to the next, and return their endpoints. Call the first.
+
+    If a load fails, the endpoints that this call added are unloaded again. `timeout` is for each load.
+    """
+    if isinstance(models, str) or isinstance(parameters, RequestParameters | Mapping):
+        raise TypeError("loadEnsemble takes a list of workers and a list of their parameters")
+    models, steps = list(models), [load_parameters(each) for each in parameters]
+    if len(models) != len(steps):
+        raise _errors.InvalidArgumentError(
+            f"got {len(models)} workers but {len(steps)} sets of parameters; give one for each, even if empty"
+        )
+    earlier = set(client.modelList(timeout=timeout)) if len(models) > 1 else set()
+    endpoints: list[str] = []
+    for model, step in zip(reversed(models), reversed(steps), strict=True):
+        if endpoints:
+            step["next"] = endpoints[0]
+        try:
+            endpoints.insert(0, client.workerLoad(model, ParameterMap(step, step.values()), timeout=timeout))
+        except _errors.BadStatus as error:
+            with contextlib.suppress(_errors.BadStatus):
+                for endpoint in filterfalse(earlier.__contains__, endpoints):
+                    client.modelUnload(endpoint, timeout=timeout)
+            if len(models) > 1:
+                error.args = (f"step {len(models) - len(endpoints)} of {len(models)} ({model}): {error}",)
+            raise
+    return endpoints
 
 
 def unloadModels(client: Client, models: Iterable[str], version: str = "") -> None:

@@ -28,6 +28,7 @@ class Value(enum.IntEnum):
     FP32 = 10
     FP64 = 11
     STRING = 12
+    BF16 = 13
     FLOAT16 = FP16
     FLOAT32 = FP32
     FLOAT64 = FP64
@@ -41,14 +42,18 @@ Value.__qualname__ = "DataType.Value"
 
 _NAMES = {value: value.name for value in Value}
 _BY_NAME = {spelling: value for value in Value for spelling in (value.name, value.name.capitalize())}
-_BY_NAME["BYTES"] = Value.STRING
-_STRING_SIZE = 8  # amdinfer reports the size of a pointer
+_BYTES_NAMES = ("BYTES", "Bytes")
+_BY_NAME.update(dict.fromkeys(_BYTES_NAMES, Value.STRING))
+_STRING_SIZE = 8  # amdinfer 0.3 reports the size of a pointer
 
 
 class DataType:
-    """The element type of a tensor. `DataType()` is "unknown"."""
+    """The element type of a tensor. `DataType()` is "unknown".
 
-    __slots__ = ("_value",)
+    0.3's STRING and 0.4's BYTES are equal, but each has the name and the size that its release gives it.
+    """
+
+    __slots__ = ("_is_bytes", "_value")
 
     Value = Value
     BOOL: ClassVar[DataType]
@@ -64,12 +69,14 @@ class DataType:
     FP32: ClassVar[DataType]
     FP64: ClassVar[DataType]
     STRING: ClassVar[DataType]
+    BF16: ClassVar[DataType]
     FLOAT16: ClassVar[DataType]
     FLOAT32: ClassVar[DataType]
     FLOAT64: ClassVar[DataType]
     BYTES: ClassVar[DataType]
 
     def __init__(self, value: builtins.str | _Value | None = None, /) -> None:
+        self._is_bytes = isinstance(value, str) and value in _BYTES_NAMES
         if isinstance(value, str):
             if value not in _BY_NAME:
                 raise InvalidArgumentError(
@@ -83,10 +90,10 @@ class DataType:
     def size(self) -> int:
         """Bytes for each element."""
         value = known_value(self)
-        return _STRING_SIZE if value is Value.STRING else NUMPY_TYPES[value].itemsize
+        return _STRING_SIZE if value is Value.STRING and not is_bytes(self) else NUMPY_TYPES[value].itemsize
 
     def str(self) -> builtins.str:
-        return _NAMES[known_value(self)]
+        return "BYTES" if is_bytes(self) else _NAMES[known_value(self)]
 
     def __str__(self) -> builtins.str:
         return self.str()
@@ -107,10 +114,18 @@ _Value = Value
 
 for _name, _member in Value.__members__.items():
     setattr(DataType, _name, DataType(_member))
+DataType.BYTES = DataType("BYTES")
 
-NUMPY_TYPES: dict[Value, np.dtype] = {Value[name]: dtype for name, dtype in BY_TRITON_NAME.items()}
+NUMPY_TYPES: dict[Value, np.dtype] = {
+    Value[name]: dtype for name, dtype in BY_TRITON_NAME.items() if not dtype.hasobject
+}
 VALUES: dict[np.dtype, Value] = {dtype: value for value, dtype in NUMPY_TYPES.items()}
 NUMPY_TYPES[Value.STRING] = np.dtype(np.uint8)
+
+
+def is_bytes(typed: object) -> bool:
+    """Whether a DataType or a tensor has 0.4's name for text. One pickled by 0.1.0 does not say."""
+    return getattr(typed, "_is_bytes", False)
 
 
 def known_value(datatype: DataType | Value) -> Value:

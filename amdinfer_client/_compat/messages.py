@@ -6,7 +6,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from amdinfer_client._compat.parameters import RequestParameters, as_text, checked_parameters
+from amdinfer_client._compat.parameters import (
+    ParameterMap,
+    RequestParameters,
+    as_text,
+    checked_parameters,
+    empty_parameters,
+)
+from amdinfer_client._compat.releases import follows_0_4
 from amdinfer_client._compat.tensors import InferenceRequestInput, copy_of
 
 
@@ -17,7 +24,7 @@ class InferenceRequestOutput:
 
     def __init__(self) -> None:
         self._name = ""
-        self._parameters = RequestParameters()
+        self._parameters = empty_parameters()
         self.data: Any = None
 
     @property
@@ -35,7 +42,7 @@ class InferenceRequestOutput:
     @parameters.setter
     def parameters(self, parameters: RequestParameters | None) -> None:
         checked = checked_parameters(parameters)
-        self._parameters = RequestParameters() if checked is None else checked
+        self._parameters = empty_parameters() if checked is None else checked
 
     def __repr__(self) -> str:
         return f"InferenceRequestOutput({self._name!r})"
@@ -63,6 +70,9 @@ class InferenceRequest:
 
     @property
     def parameters(self) -> RequestParameters | None:
+        """None until set, as in 0.3; 0.4 starts with an empty map."""
+        if self._parameters is None and follows_0_4():
+            self._parameters = ParameterMap()
         return self._parameters
 
     @parameters.setter
@@ -78,6 +88,12 @@ class InferenceRequest:
             raise TypeError(f"expected an InferenceRequestOutput, not {type(output).__name__}")
         self._outputs.append(copy.copy(output))
 
+    def propagate(self) -> InferenceRequest:
+        """A request with this one's id and requested outputs, and no inputs or parameters."""
+        request = InferenceRequest()
+        request._id, request._outputs = self._id, list(map(copy.copy, self._outputs))
+        return request
+
     def getInputSize(self) -> int:
         return len(self._inputs)
 
@@ -92,14 +108,15 @@ class InferenceRequest:
 
 
 class InferenceResponse:
-    """The outputs of one inference. `transport` says how its tensors travelled."""
+    """The outputs of one inference. `transport` says how they travelled, and `version` is the model's."""
 
-    __slots__ = ("_context", "_error", "_outputs", "_parameters", "id", "model", "transport")
+    __slots__ = ("_context", "_error", "_outputs", "_parameters", "id", "model", "transport", "version")
 
     def __init__(self, error: str | None = None, /) -> None:
         self.id = ""
         self.model = ""
         self.transport = ""
+        self.version = ""
         self._error = None if error is None else as_text(error, "an error message")
         self._outputs: list[InferenceRequestInput] = []
         self._parameters: RequestParameters | None = None
@@ -121,7 +138,7 @@ class InferenceResponse:
     def getParameters(self) -> RequestParameters | None:
         """None for a response that was made from an error message."""
         if self._parameters is None and self._error is None:
-            self._parameters = RequestParameters()
+            self._parameters = empty_parameters()
         return self._parameters
 
     def getContext(self) -> dict[str, str]:

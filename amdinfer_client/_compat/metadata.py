@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from amdinfer_client._compat.datatype import DataType, Value
 from amdinfer_client._compat.tensors import Tensor
+
+TypeOrShape = DataType | Value | Iterable[int]
 
 
 @dataclass(slots=True)
@@ -21,8 +24,10 @@ class ModelMetadataTensor(Tensor):
 
     __slots__ = ()
 
-    def __init__(self, name: str, datatype: DataType | Value, shape: Iterable[int]) -> None:
-        super().__init__(name, shape, datatype)
+    def __init__(self, name: str, datatype: TypeOrShape, shape: TypeOrShape) -> None:
+        """0.4 gives the shape before the datatype."""
+        both: Any = (datatype, shape) if isinstance(shape, DataType | Value) else (shape, datatype)
+        super().__init__(name, *both)
 
     def getName(self) -> str:
         return self.name
@@ -46,10 +51,10 @@ class ModelMetadata:
         self._inputs: list[ModelMetadataTensor] = []
         self._outputs: list[ModelMetadataTensor] = []
 
-    def addInputTensor(self, name: str, datatype: DataType | Value, shape: Iterable[int]) -> None:
+    def addInputTensor(self, name: str, datatype: TypeOrShape, shape: TypeOrShape) -> None:
         self._inputs.append(ModelMetadataTensor(name, datatype, shape))
 
-    def addOutputTensor(self, name: str, datatype: DataType | Value, shape: Iterable[int]) -> None:
+    def addOutputTensor(self, name: str, datatype: TypeOrShape, shape: TypeOrShape) -> None:
         self._outputs.append(ModelMetadataTensor(name, datatype, shape))
 
     def getInputs(self) -> list[ModelMetadataTensor]:

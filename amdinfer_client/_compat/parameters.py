@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from amdinfer_client import _errors
+from amdinfer_client._compat.releases import follows_0_4
 
 Scalar = bool | int | float | str
 SomeScalar = TypeVar("SomeScalar", bool, int, float, str)
@@ -110,6 +111,10 @@ class ParameterMap(RequestParameters):
     def put(self, key: str, value: Any) -> None:
         key = as_text(key, "a parameter's name")
         self._values[key] = _as_scalar(key, value)
+
+
+def empty_parameters() -> RequestParameters:
+    return ParameterMap() if follows_0_4() else RequestParameters()
 
 
 LoadParameters = RequestParameters | Mapping[str, Any] | None

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 import shm
-from amdinfer_client._compat.datatype import VALUES, Value
+from amdinfer_client._compat.datatype import VALUES, DataType, Value
 from amdinfer_client._compat.images import ImagePath, read_bgr, read_file
 from amdinfer_client._compat.messages import InferenceRequest
 from amdinfer_client._compat.metadata import ModelMetadata
+from amdinfer_client._compat.releases import follows_0_4
 from amdinfer_client._compat.tensors import InferenceRequestInput, snapshot
 from amdinfer_client._errors import InvalidArgumentError
 
@@ -41,6 +42,9 @@ def ImageInferenceRequest(
     elif modelMetaData is not None:
         asTensor = bool(modelMetaData)
     shape = None if shape is None else list(shape)
+    text_type = (
+        DataType.BYTES if isinstance(modelMetaData, ModelMetadata) or follows_0_4() else DataType.STRING
+    )
 
     request = InferenceRequest()
     for name, image in zip(names, images, strict=False):
@@ -52,7 +56,7 @@ def ImageInferenceRequest(
             tensor = _array_input(name, read_bgr(image), None)
         else:
             text = base64.b64encode(read_file(image))
-            tensor = InferenceRequestInput(text, [len(text)], Value.STRING, name)
+            tensor = InferenceRequestInput(text, [len(text)], text_type, name)
         request.addInputTensor(tensor)
     return request
 

@@ -11,8 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import shm
-from amdinfer_client._compat.datatype import NUMPY_TYPES, DataType, Value, known_value
-from amdinfer_client._compat.parameters import RequestParameters, as_text, checked_parameters
+from amdinfer_client._compat.datatype import NUMPY_TYPES, DataType, Value, is_bytes, known_value
+from amdinfer_client._compat.parameters import (
+    RequestParameters,
+    as_text,
+    checked_parameters,
+    empty_parameters,
+)
 from amdinfer_client._errors import InvalidArgumentError
 
 SHAREABLE_BYTES = 64 * 1024
@@ -65,7 +70,7 @@ def _getter(dtype: type) -> Callable[[InferenceRequestInput], np.ndarray]:
 class Tensor:
     """A name, a shape and a datatype."""
 
-    __slots__ = ("_datatype", "_name", "_shape")
+    __slots__ = ("_datatype", "_is_bytes", "_name", "_shape")
 
     def __init__(self, name: str, shape: Iterable[int], dataType: DataType | Value) -> None:
         self.name = name
@@ -91,11 +96,12 @@ class Tensor:
 
     @property
     def datatype(self) -> DataType:
-        return DataType(self._datatype)
+        return DataType("BYTES" if is_bytes(self) else self._datatype)
 
     @datatype.setter
     def datatype(self, datatype: DataType | Value) -> None:
         self._datatype = known_value(datatype)
+        self._is_bytes = is_bytes(datatype)
 
     def getSize(self) -> int:
         """The number of elements that the shape has room for."""
@@ -113,14 +119,27 @@ class InferenceTensor(Tensor):
 
     __slots__ = ("_parameters",)
 
-    def __init__(self, name: str, shape: Iterable[int], dataType: DataType | Value) -> None:
+    def __init__(
+        self,
+        name: str | Tensor | None = None,
+        shape: Iterable[int] | None = None,
+        dataType: DataType | Value | None = None,
+        *,
+        tensor: Tensor | None = None,
+    ) -> None:
+        if isinstance(like := name if tensor is None else tensor, Tensor):
+            name, shape, dataType = like.name, like.shape, like.datatype
+        if like is not name and not isinstance(like, Tensor):
+            raise TypeError(f"tensor= takes a Tensor, not {type(like).__name__}")
+        if name is None or isinstance(name, Tensor) or shape is None or dataType is None:
+            raise TypeError("give a Tensor, or a name, a shape and a dataType")
         super().__init__(name, shape, dataType)
         self._parameters: RequestParameters | None = None
 
     @property
     def parameters(self) -> RequestParameters:
         if self._parameters is None:
-            self._parameters = RequestParameters()
+            self._parameters = empty_parameters()
         return self._parameters
 
     @parameters.setter
@@ -142,11 +161,13 @@ class InferenceRequestInput(InferenceTensor):
         shape: Iterable[int] = (),
         dataType: DataType | Value = Value.UINT32,
         name: str = "",
+        *,
+        data_type: DataType | Value | None = None,
+        tensor: Tensor | None = None,
     ) -> None:
         if isinstance(data, Tensor):
-            shape, dataType, name = data.shape, data.datatype, data.name
-            data = None
-        super().__init__(name, shape, dataType)
+            tensor, data = data, None
+        super().__init__(name, shape, dataType if data_type is None else data_type, tensor=tensor)
         self._data: np.ndarray | None = None
         if isinstance(data, str | bytes):
             self.setStringData(data)
@@ -205,6 +226,7 @@ def copy_of(tensor: InferenceRequestInput) -> InferenceRequestInput:
     copy._name = tensor._name
     copy._shape = tensor._shape
     copy._datatype = tensor._datatype
+    copy._is_bytes = is_bytes(tensor)
     copy._parameters = tensor.parameters
     copy._data = tensor._data
     return copy

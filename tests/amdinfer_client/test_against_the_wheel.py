@@ -1,14 +1,17 @@
-"""Each probe runs once on our classes and once on those of the real amdinfer 0.3.0 wheel."""
+"""Each probe runs once on our classes and once on those of the real amdinfer wheels."""
 
 import json
 import os
 import subprocess
 import sys
+from collections import ChainMap
 
 import cv2
 import numpy as np
 import pytest
 
+import amdinfer
+from tests.support import surface
 from tests.support.amdinfer_wheel import run_with_wheel
 from tests.support.triton import CHECKOUT
 
@@ -19,6 +22,7 @@ import numpy as np
 import amdinfer
 from amdinfer import *
 T, V = DataType, DataType.Value
+Parameters = getattr(amdinfer, "RequestParameters", None) or ParameterMap
 photo, grey, broken, missing = (f"{sys.argv[2]}/{name}.png" for name in ("photo", "grey", "broken", "no"))
 
 def tensor(kind="Uint32", data=(1, 2, 3), **fields):
@@ -45,7 +49,7 @@ def plain(value):
 outcomes = {}
 for probe in json.loads(sys.argv[1]):
     held = []
-    scope = {**globals(), "t": InferenceRequestInput(), "r": InferenceRequest(), "p": RequestParameters()}
+    scope = {**globals(), "t": InferenceRequestInput(), "r": InferenceRequest(), "p": Parameters()}
     statements, _, expression = probe.rpartition(";")
     try:
         exec(statements, scope)
@@ -160,7 +164,7 @@ SAME = [
 DIFFERENT = {
     "repr(T.FP32)": "DataType(FP32)",
     "len({T.FP32, T.FLOAT32})": 1,
-    "str(T('BYTES'))": "STRING",
+    "str(T('BYTES'))": "BYTES",
     "a = np.int32([[0, 1], [2, 3]]); t.setInt32Data(a.T); t.shape = [2]; t.getInt32Data().tolist()": [0, 2],
     "t.setFp16Data(np.array([1.5], 'e')); t.getFp16Data().tolist()": [1.5],
     "p.put('a', 2**31); p.put('b', np.float32(0.5)); dict(p)": {"a": 2**31, "b": 0.5},
@@ -173,8 +177,35 @@ DIFFERENT = {
 }
 
 
+SAME_IN_0_4 = [
+    "d = T.BYTES; d.str(), str(d), d.size(), int(V.BYTES), T('Bytes').size(), T('BYTES') == d == V.BYTES",
+    "t.datatype = T.BYTES; t.shape = [2]; r.addInputTensor(t); r.getInputs(), t.datatype.size()",
+    "m = ParameterMap(['a', 'b'], [1, 'x']); m.put('a', 2.5); list(m)",
+    "ParameterMap(['a'], [])",
+    "x = InferenceTensor(Tensor('n', [2, -1], T.INT8)); x.name, x.shape, str(x.datatype), dict(x.parameters)",
+    "InferenceTensor(tensor=Tensor(name='n', shape=[2], dataType=T.BYTES)).datatype.str()",
+    "InferenceTensor('n')",
+    "InferenceTensor(tensor='n')",
+    "InferenceRequestInput(tensor=Tensor('n', [2], T.FP16))",
+    "InferenceRequestInput(Tensor('m', [1], T.BOOL))",
+    "InferenceRequestInput(None, [2], data_type=T.INT8)",
+    "m = ModelMetadata('n', 'p'); m.addInputTensor('x', [2, 3], T.FP32); "
+    "m.addOutputTensor('y', [1], T.INT8); [(x.name, x.shape, str(x.datatype)) for x in m.getInputs()]",
+    "m = ModelMetadata('n', 'p'); m.addInputTensor('x', [-1], T.BYTES); "
+    "ImageInferenceRequest(photo, m, False).getInputs()",
+    "ImageInferenceRequest(np.ones(6, 'e'), None, True, [2, 3]).getInputs()",
+    "stringToArray('abc')",
+    "loadEnsemble(HttpClient('http://127.0.0.1:1'), ['a', 'b'], [ParameterMap()])",
+]
+SAME_WHEN_0_4_IS_CHOSEN = [
+    "r.parameters.empty(), type(r.parameters).__name__",
+    "m = t.parameters; m.put('a', 1); m.put('a', 2); dict(m)",
+    "inference_request_to_dict(ImageInferenceRequest(photo, None, False))",
+]
+
+
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def assets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assets")
     pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 3), np.uint8)
     cv2.imwrite(str(folder / "photo.png"), pixels)
@@ -182,13 +213,27 @@ def outcomes(tmp_path_factory):
     (folder / "broken.png").write_text("not an image")
     (folder / "external/artifacts").mkdir(parents=True)
     (folder / "external/artifacts/artifacts.txt").write_text("asset_cat:a/cat.jpg\nasset_dog:b/dog.jpg\n")
-
-    arguments = (json.dumps([*SAME, *DIFFERENT]), os.fspath(folder))
-    ours = subprocess.check_output([sys.executable, "-c", RUNNER, *arguments], cwd=CHECKOUT)
-    return run_with_wheel(RUNNER, *arguments), json.loads(ours)
+    return folder
 
 
-@pytest.mark.parametrize("probe", SAME)
+def both_sides(probes, assets, release, **variables):
+    arguments = (json.dumps(probes), os.fspath(assets))
+    command = [sys.executable, "-c", RUNNER, *arguments]
+    ours = subprocess.check_output(command, cwd=CHECKOUT, env=os.environ | variables)
+    return run_with_wheel(RUNNER, *arguments, release=release), json.loads(ours)
+
+
+@pytest.fixture(scope="module")
+def outcomes(assets):
+    runs = [
+        both_sides([*SAME, *DIFFERENT], assets, "0.3.0"),
+        both_sides(SAME_IN_0_4, assets, "0.4.0"),
+        both_sides(SAME_WHEN_0_4_IS_CHOSEN, assets, "0.4.0", AMDINFER_API_VERSION="0.4"),
+    ]
+    return [dict(ChainMap(*side)) for side in zip(*runs, strict=True)]
+
+
+@pytest.mark.parametrize("probe", SAME + SAME_IN_0_4 + SAME_WHEN_0_4_IS_CHOSEN)
 def test_we_behave_as_the_wheel_does(outcomes, probe):
     real, ours = (side[probe] for side in outcomes)
     assert "NameError" not in real.get("error", ()) and "SyntaxError" not in real.get("error", ())
@@ -203,3 +248,29 @@ def test_defects_are_not_copied(outcomes, probe):
     real, ours = (side[probe] for side in outcomes)
     assert ours == {"value": json.dumps(DIFFERENT[probe])}
     assert real != ours
+
+
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_we_have_every_name_and_take_every_call_of_the_wheel(release):
+    described = run_with_wheel(surface.DESCRIBE, release=release)
+    assert len(described) > 200
+    described.pop("flags", None)  # A variable that its __init__.py left behind.
+    assert list(surface.differences(amdinfer, described)) == []
+
+
+def test_propagate_keeps_the_id_and_the_requested_outputs():
+    request = amdinfer.ImageInferenceRequest(np.ones(1))
+    request.id, request.parameters = "mine", amdinfer.ParameterMap(["a"], [1])
+    request.addOutputTensor(amdinfer.InferenceRequestOutput())
+    following = request.propagate()
+    following.getOutputs()[0].name = "changed"
+    assert (following.id, following.getInputs(), following.parameters) == ("mine", [], None)
+    assert [output.name for output in request.getOutputs()] == [""]
+
+
+def test_an_unknown_release_is_refused(monkeypatch):
+    monkeypatch.setenv("AMDINFER_API_VERSION", "5")
+    with pytest.raises(
+        amdinfer.InvalidArgumentError, match=r"AMDINFER_API_VERSION is '5'; set it to 0\.3 or 0\.4"
+    ):
+        dict(amdinfer.InferenceRequest().parameters)

@@ -45,6 +45,7 @@ DOCUMENTED = {
         serverHasExtension(client,extension) start_http_client_server(address,extension)
         waitUntilModelReady(client,model,version) waitUntilServerReady(client)
         waitUntilModelNotReady(client,model,version) unloadModels(client,models,version)
+        loadEnsemble(client,models,parameters)
         ParameterMap(keys,values) InferenceResponseOutput Tensor(name,shape,dataType)
         InferenceTensor(name,shape,dataType) stringToArray(data)""",
     "DataType": f"{TYPES} size() str()",

@@ -19,7 +19,9 @@ IMAGE = (-1, 3, 4, 5)
 
 
 def as_sent(one, dtype, dims, backend="python"):
-    model = SimpleNamespace(name="m", backend=backend, max_batch_size=0, inputs=[Tensor("x", dtype, dims)])
+    model = SimpleNamespace(
+        config={}, name="m", backend=backend, max_batch_size=0, inputs=[Tensor("x", dtype, dims)]
+    )
     (step,) = plan_inputs(model, [one])
     return step.convert(one._data) if step.convert else one._data
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from amdinfer_client._compat.datatype import NUMPY_TYPES, VALUES, Value
 from amdinfer_client._compat.tensors import InferenceRequestInput
-from amdinfer_client._compat.translation.describe import AMDINFER_WORKERS, datatype_of
+from amdinfer_client._compat.translation.describe import Manner, datatype_of
 from amdinfer_client._compat.translation.shapes import Shape, fit_shape
 from amdinfer_client._errors import RequestRejectedError
 from shm.tensors.spec import Tensor
@@ -36,7 +36,7 @@ def plan_inputs(signature: Signature, tensors: Sequence[InferenceRequestInput]) 
 
 
 def _match(signature: Signature, tensors: Sequence[InferenceRequestInput]) -> list[Tensor]:
-    worker = AMDINFER_WORKERS.get(signature.backend)
+    worker = Manner.of(signature).first
     positions = _positions(signature.inputs)
     fewest = len(positions) if worker else sum(not choices[0].optional for choices in positions)
     expected = ", ".join(" or ".join(map(_described, choices)) for choices in positions) or "none"
@@ -83,7 +83,7 @@ def _plan_input(
     data = tensor._data
     if data is None:
         raise RequestRejectedError(f"{label} has no data; call one of its set...Data methods")
-    any_layout = signature.backend in AMDINFER_WORKERS
+    any_layout = Manner.of(signature).first is not None
     given: Shape
     if declared.dtype == object and tensor._datatype is Value.STRING:
         dtype, given = np.dtype(np.uint8), (1,)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amdinfer_client._compat.datatype import VALUES, Value
+from amdinfer_client._compat.datatype import VALUES, Value, is_bytes
 from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
 from amdinfer_client._compat.parameters import Scalar
 from amdinfer_client._compat.tensors import InferenceRequestInput
-from amdinfer_client._compat.translation.describe import AMDINFER_WORKERS, datatype_of
+from amdinfer_client._compat.translation.describe import Manner, datatype_of
 from amdinfer_client._compat.translation.inputs import plan_inputs
 from amdinfer_client._errors import BadStatus
 
@@ -30,6 +30,7 @@ class Plan:
         "_asked",
         "_drop_batch",
         "_inputs",
+        "_is_0_4",
         "_model",
         "_name",
         "_outputs",
@@ -38,16 +39,17 @@ class Plan:
         "signature",
     )
 
-    def __init__(self, signature: Signature, request: InferenceRequest) -> None:
+    def __init__(self, signature: Signature, request: InferenceRequest, loaded_as_0_4: bool = False) -> None:
         self.signature = signature
         steps = plan_inputs(signature, request._inputs)
         self._inputs = [(index, step.name, step.convert) for index, step in enumerate(steps)]
-        worker = AMDINFER_WORKERS.get(signature.backend)
-        self._model = worker.response_model if worker else signature.name
+        manner = Manner.of(signature, loaded_as_0_4)
+        worker, self._is_0_4 = manner.last, manner.is_0_4
+        self._model = manner.response_model() if worker else signature.name
         self._drop_batch = bool(worker and worker.runs_a_model) or (
             bool(steps) and all(step.added_batch for step in steps)
         )
-        self._name = request._inputs[0].name if worker and request._inputs else None
+        self._name = manner.output_name(request._inputs[0].name if request._inputs else None)
         self._asked = [output.name for output in request._outputs]
         is_text = {tensor.name: datatype_of(tensor) is Value.STRING for tensor in signature.outputs}
         self.known_outputs = frozenset(is_text)
@@ -77,12 +79,13 @@ class Plan:
             if array is None:
                 continue
             shape = array.shape
+            output = _new(InferenceRequestInput)
             if is_text:
+                output._is_bytes = self._is_0_4 or any(map(is_bytes, request._inputs))
                 array = self._text(name, array)
                 shape = array.shape
             elif self._drop_batch and len(shape) > 1 and shape[0] == 1:
                 shape = shape[1:]
-            output = _new(InferenceRequestInput)
             output._name = name if self._name is None else self._name
             output._shape = shape
             output._datatype = _STRING if is_text else VALUES[array.dtype]
@@ -96,7 +99,7 @@ class Plan:
         response = _new(InferenceResponse)
         response.id = request._id
         response.model = self._model
-        response.transport = transport
+        response.transport, response.version = transport, getattr(arrays, "version", "")
         response._outputs = outputs
         response._error = response._parameters = response._context = None
         return response
