@@ -1,1 +1,1 @@
-"""amdinfer's own HTTP routes and WebSocket protocol, served on top of our client."""
+"""amdinfer's own HTTP routes, gRPC service and WebSocket protocol, served on top of our client."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import signal
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -13,7 +14,7 @@ from aiohttp.typedefs import Handler, Middleware
 import amdinfer_client
 from amdinfer_server.errors import ServerError
 from amdinfer_server.gateway import websocket
-from amdinfer_server.gateway.guard import API_KEY_HEADER, Guard
+from amdinfer_server.gateway.guard import API_KEY_HEADER, WRONG_KEY, Guard
 from amdinfer_server.gateway.metrics import Metrics
 from amdinfer_server.gateway.routes import HEALTH_PATHS, Routes, reply
 from amdinfer_server.gateway.upstream import Upstream
@@ -27,6 +28,7 @@ class Options:
     server: str
     host: str
     port: int
+    grpc_port: int | None = None
     api_key: str | None
     origins: list[str]
     max_body: int
@@ -50,22 +52,39 @@ async def serve(options: Options) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
-    try:
+    async with AsyncExitStack() as stack:
+        stack.callback(upstream.close)
+        stack.push_async_callback(runner.cleanup)
         try:
             await web.TCPSite(runner, options.host, options.port).start()
         except OSError as error:
-            raise ServerError(
-                f"cannot listen on {options.host}:{options.port} ({error.strerror}); "
-                "free it, or choose another --host or --port"
-            ) from error
-        # amdinfer's launch scripts wait for this line.
-        print(f"HTTP server starting at port {runner.addresses[0][1]}", flush=True)
+            raise _cannot_listen(options.host, options.port, f" ({error.strerror})", "--port") from error
+        # amdinfer's launch scripts wait for the first line.
+        lines = [f"HTTP server starting at port {runner.addresses[0][1]}"]
+        if options.grpc_port is not None:
+            lines.append(f"gRPC server starting at port {await _start_grpc(options, upstream, guard, stack)}")
+        print(*lines, sep="\n", flush=True)
         if not await upstream.passes(upstream.client.serverLive):
             _log.warning("nothing answers at %s yet; requests get status 503 until it does", options.server)
         await stop.wait()
-    finally:
-        await runner.cleanup()
-        upstream.close()
+
+
+async def _start_grpc(options: Options, upstream: Upstream, guard: Guard, stack: AsyncExitStack) -> int:
+    from amdinfer_server.gateway.grpc_service import make_server
+
+    server = make_server(upstream, guard, options.max_body)
+    host = f"[{options.host}]" if ":" in options.host else options.host or "[::]"
+    try:
+        port = server.add_insecure_port(f"{host}:{options.grpc_port}")
+    except RuntimeError:
+        raise _cannot_listen(options.host, options.grpc_port, "", "--grpc-port") from None
+    await server.start()
+    stack.push_async_callback(server.stop, _SHUTDOWN_SECONDS)
+    return port
+
+
+def _cannot_listen(host: str, port: int | None, cause: str, flag: str) -> ServerError:
+    return ServerError(f"cannot listen on {host}:{port}{cause}; free it, or choose another --host or {flag}")
 
 
 def _admission(guard: Guard, metrics: Metrics, max_body: int) -> Middleware:
@@ -78,7 +97,7 @@ def _admission(guard: Guard, metrics: Metrics, max_body: int) -> Middleware:
         if request.path not in HEALTH_PATHS and not guard.accepts_key(
             request.headers.get(API_KEY_HEADER, "")
         ):
-            return _error(401, f"the API key is missing or wrong; send it in the header {API_KEY_HEADER}")
+            return _error(401, WRONG_KEY)
         if (request.content_length or 0) > max_body:
             raise web.HTTPRequestEntityTooLarge(max_body, request.content_length or 0)
         return await handler(request)

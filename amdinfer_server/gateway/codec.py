@@ -19,6 +19,7 @@ from amdinfer_client import (
     ModelMetadata,
     ModelMetadataTensor,
     RequestParameters,
+    ServerMetadata,
 )
 from shm.tensors import dtypes
 
@@ -81,26 +82,41 @@ def read_request(document: dict[str, Any]) -> InferenceRequest:
     return request
 
 
-def response_document(response: InferenceResponse) -> dict[str, Any]:
+def response_document(response: InferenceResponse, version: str = "") -> dict[str, Any]:
     outputs = [
-        {**_tensor_document(output), "parameters": {}, "data": _values(output)}
+        {**tensor_document(output, version), "parameters": {}, "data": _values(output)}
         for output in response.getOutputs()
     ]
-    return {"model_name": response.model, "id": response.id, "outputs": outputs}
-
-
-def metadata_document(metadata: ModelMetadata) -> dict[str, Any]:
     return {
-        "name": metadata.name,
-        "versions": [],
-        "platform": metadata.getPlatform(),
-        "inputs": [_tensor_document(tensor) for tensor in metadata.getInputs()],
-        "outputs": [_tensor_document(tensor) for tensor in metadata.getOutputs()],
+        "model_name": response.model,
+        "model_version": response.version,
+        "id": response.id,
+        "outputs": outputs,
     }
 
 
-def _tensor_document(tensor: InferenceRequestInput | ModelMetadataTensor) -> dict[str, Any]:
-    return {"name": tensor.name, "datatype": tensor.datatype.str(), "shape": tensor.shape}
+def server_document(server: ServerMetadata) -> dict[str, Any]:
+    return {"name": server.name, "version": server.version, "extensions": sorted(server.extensions)}
+
+
+def metadata_document(metadata: ModelMetadata, version: str = "") -> dict[str, Any]:
+    return {
+        "name": metadata.name,
+        "versions": [version] if version else [],
+        "platform": metadata.getPlatform(),
+        "inputs": [tensor_document(tensor, version) for tensor in metadata.getInputs()],
+        "outputs": [tensor_document(tensor, version) for tensor in metadata.getOutputs()],
+    }
+
+
+def tensor_document(tensor: InferenceRequestInput | ModelMetadataTensor, version: str) -> dict[str, Any]:
+    """Each release's client fails on the other's name for text, and only 0.4 names versions."""
+    datatype = DataType.BYTES if version and tensor.datatype == DataType.STRING else tensor.datatype
+    return {"name": tensor.name, "datatype": datatype.str(), "shape": tensor.shape}
+
+
+def numpy_type(datatype: DataType) -> np.dtype:
+    return dtypes.BY_TRITON_NAME[datatype.str()]
 
 
 def _unicode(text: str, what: str) -> str:
@@ -139,7 +155,7 @@ def _read_text(values: list[Any]) -> bytes:
 
 
 def _read_numbers(values: list[Any], datatype: DataType) -> np.ndarray:
-    dtype = dtypes.BY_TRITON_NAME[datatype.str()]
+    dtype = numpy_type(datatype)
     kinds = set(map(type, values))
     # amdinfer writes NaN as null.
     if not kinds <= ({bool, int, float, type(None)} if dtype.kind == "f" else {bool, int, float}):

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from amdinfer_server.errors import InvalidRequest
 
 API_KEY_HEADER = "amdinfer-api-key"
+WRONG_KEY = f"the API key is missing or wrong; send it in the header {API_KEY_HEADER}"
 _DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 
 Origin = tuple[str, str, int]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 class Metrics:
     def __init__(self) -> None:
         self.requests = {"GET": 0, "POST": 0}
+        self.grpc_requests = 0
         self._begun = 0
         self._ended = 0
         self._microseconds = 0.0
@@ -26,6 +27,7 @@ class Metrics:
 
     def text(self) -> str:
         requests = {f'{{api="rest",method="{method}"}}': count for method, count in self.requests.items()}
+        requests['{api="grpc",method="unary"}'] = self.grpc_requests
         in_flight = self._begun - self._ended
         families: list[tuple[str, str, dict[str, int] | dict[str, float]]] = [
             ("requests_ingress_total", "counter", requests),

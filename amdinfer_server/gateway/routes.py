@@ -25,11 +25,17 @@ class Routes:
             web.get("/v2/health/live", self._live),
             web.get("/v2/health/ready", self._ready),
             web.get("/v2/models", self._model_list),
-            web.get("/v2/models/{name}", self._model_metadata),
-            web.get("/v2/models/{name}/ready", self._model_ready),
-            web.post("/v2/models/{name}/infer", self._infer),
-            web.post("/v2/repository/models/{name}/load", self._model_load),
-            web.post("/v2/repository/models/{name}/unload", self._unload),
+            *(
+                route
+                for model in ("models/{name}", "models/{name}/versions/{version}")
+                for route in (
+                    web.get(f"/v2/{model}", self._model_metadata),
+                    web.get(f"/v2/{model}/ready", self._model_ready),
+                    web.post(f"/v2/{model}/infer", self._infer),
+                    web.post(f"/v2/repository/{model}/load", self._model_load),
+                    web.post(f"/v2/repository/{model}/unload", self._unload),
+                )
+            ),
             web.post("/v2/workers/{name}/load", self._worker_load),
             web.post("/v2/workers/{name}/unload", self._unload),
             web.post("/v2/hardware", self._hardware),
@@ -37,10 +43,7 @@ class Routes:
         ]
 
     async def _server_metadata(self, request: web.Request) -> web.Response:
-        server = await self._call(self._client.serverMetadata)
-        return reply(
-            {"name": server.name, "version": server.version, "extensions": sorted(server.extensions)}
-        )
+        return reply(codec.server_document(await self._call(self._client.serverMetadata)))
 
     async def _live(self, request: web.Request) -> web.Response:
         return web.Response(status=200 if await self._passes(self._client.serverLive) else 503)
@@ -52,26 +55,31 @@ class Routes:
         return reply({"models": await self._call(self._client.modelList)})
 
     async def _model_metadata(self, request: web.Request) -> web.Response:
-        metadata = await self._call(self._client.modelMetadata, request.match_info["name"])
-        return reply(codec.metadata_document(metadata))
+        name, version = _model_of(request)
+        return reply(
+            codec.metadata_document(await self._call(self._client.modelMetadata, name, version), version)
+        )
 
     async def _model_ready(self, request: web.Request) -> web.Response:
-        ready = await self._call(self._client.modelReady, request.match_info["name"])
+        ready = await self._call(self._client.modelReady, *_model_of(request))
         return web.Response(status=200 if ready else 400)
 
     async def _infer(self, request: web.Request) -> web.Response:
         body = await request.read()
         with self._metrics.inference():
-            answer = await self._call(self._answer, request.match_info["name"], body, trace_headers(request))
+            answer = await self._call(self._answer, *_model_of(request), body, trace_headers(request.headers))
         return web.Response(body=answer, content_type="application/json")
 
-    def _answer(self, model: str, body: bytes, headers: dict[str, str]) -> bytes:
-        response = self._client.modelInfer(model, codec.read_request(codec.loads(body)), headers=headers)
-        return codec.dumps(codec.response_document(response))
+    def _answer(self, model: str, version: str, body: bytes, headers: dict[str, str]) -> bytes:
+        response = self._client.modelInfer(
+            model, codec.read_request(codec.loads(body)), version, headers=headers
+        )
+        return codec.dumps(codec.response_document(response, version))
 
     async def _model_load(self, request: web.Request) -> web.Response:
         parameters = codec.read_parameters(codec.loads(await request.read()))
-        await self._call(self._client.modelLoad, request.match_info["name"], parameters)
+        name, version = _model_of(request)
+        await self._call(self._client.modelLoad, name, parameters, version)
         return web.Response()
 
     async def _worker_load(self, request: web.Request) -> web.Response:
@@ -80,7 +88,7 @@ class Routes:
         return web.Response(text=endpoint)
 
     async def _unload(self, request: web.Request) -> web.Response:
-        await self._call(self._client.modelUnload, request.match_info["name"])
+        await self._call(self._client.modelUnload, *_model_of(request))
         return web.Response()
 
     async def _hardware(self, request: web.Request) -> web.Response:
@@ -90,6 +98,10 @@ class Routes:
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(text=self._metrics.text())
+
+
+def _model_of(request: web.Request) -> tuple[str, str]:
+    return request.match_info["name"], request.match_info.get("version", "")
 
 
 def reply(document: Any, status: int = 200) -> web.Response:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-
-from aiohttp import web
 
 from amdinfer_client import Client, ConnectionError, GrpcClient, HttpClient, TimeoutError
 from amdinfer_server.gateway.metrics import Metrics
 
 MAX_CALLS = 64
-"""HTTP requests that are served at once; more wait their turn."""
+"""HTTP and gRPC requests that are served at once; more wait their turn."""
 MAX_STREAMS = 128
 """WebSocket requests that are served at once, over all connections; more wait their turn."""
 _HEALTH_TIMEOUT = 5
@@ -49,5 +47,5 @@ class Upstream:
         self.client.close()
 
 
-def trace_headers(request: web.Request) -> dict[str, str]:
-    return {name: request.headers[name] for name in _TRACE_HEADERS if name in request.headers}
+def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in _TRACE_HEADERS if name in headers}

@@ -33,7 +33,7 @@ class WebSockets:
         await socket.prepare(request)
         self._open.add(socket)
         try:
-            await _Connection(self._upstream, socket, trace_headers(request), self._max_body).serve()
+            await _Connection(self._upstream, socket, trace_headers(request.headers), self._max_body).serve()
         finally:
             self._open.discard(socket)
         return socket

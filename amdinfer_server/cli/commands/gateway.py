@@ -6,6 +6,7 @@ import argparse
 import os
 import threading
 
+from amdinfer_client.admin import RELEASE_VARIABLE, RELEASES, chosen_release
 from amdinfer_server.cli import arguments
 from amdinfer_server.errors import InvalidRequest, require_extra
 
@@ -15,12 +16,23 @@ _EXIT_SECONDS = 3
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "gateway",
-        help="serve amdinfer's HTTP routes and WebSocket in front of a server",
-        description="Speak AMD Inference Server 0.3's HTTP and WebSocket protocols, and pass the work to a "
+        help="serve amdinfer's HTTP, gRPC and WebSocket in front of a server",
+        description="Speak the protocols of AMD Inference Server 0.3 and 0.4, and pass the work to a "
         "running server. Python scripts do not need this: they can import this package instead.",
     )
     add = parser.add_argument
     add("--port", type=int, default=8998, help="the port to listen on (default: %(default)s)")
+    add(
+        "--grpc-port",
+        type=int,
+        metavar="PORT",
+        help="serve amdinfer's gRPC too, on this port (amdinfer's is 50051)",
+    )
+    add(
+        "--api-version",
+        choices=RELEASES,
+        help=f"the callers' release, where a request does not show it (default: ${RELEASE_VARIABLE}, or 0.3)",
+    )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add(
         "--server",
@@ -60,8 +72,10 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> None:
     import asyncio
 
-    if not 0 <= args.port <= 65535:
-        raise InvalidRequest(f"--port must be from 0 to 65535, not {args.port}")
+    for flag, port in (("--port", args.port), ("--grpc-port", args.grpc_port or 0)):
+        if not 0 <= port <= 65535:
+            raise InvalidRequest(f"{flag} must be from 0 to 65535, not {port}")
+    os.environ[RELEASE_VARIABLE] = args.api_version or chosen_release()
     if not 1 <= args.max_body_mb <= 2047:
         raise InvalidRequest(f"--max-body-mb must be from 1 to 2047, not {args.max_body_mb}")
     require_extra("gateway", "the gateway", "aiohttp")
@@ -72,6 +86,7 @@ def run(args: argparse.Namespace) -> None:
         server=args.server,
         host=args.host,
         port=args.port,
+        grpc_port=args.grpc_port,
         api_key=read_api_key(args.api_key_file),
         origins=args.allow_origin,
         max_body=args.max_body_mb << 20,

@@ -1,4 +1,4 @@
-"""`amdinfer gateway` in front of a real Triton, called by the real amdinfer 0.3.0 wheel and by aiohttp."""
+"""`amdinfer gateway` before a real Triton, called by the real amdinfer wheels, aiohttp and tritonclient."""
 
 import asyncio
 import base64
@@ -15,6 +15,7 @@ import aiohttp
 import cv2
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
 
 from tests.support.amdinfer_wheel import run_with_wheel
 from tests.support.api_models import write_repository
@@ -106,6 +107,75 @@ print(json.dumps(seen))
 """
 
 
+# Runs on either release and either protocol. Each ends its text with a NUL, as its gRPC client needs.
+EITHER_SCRIPT = """
+import json, sys
+import numpy as np
+import amdinfer
+
+is_0_4 = hasattr(amdinfer, "ParameterMap")
+version = ["1"] * is_0_4
+seen = {}
+
+def parameters(**values):
+    made = amdinfer.ParameterMap() if is_0_4 else amdinfer.RequestParameters()
+    for key, value in values.items():
+        made.put(key, value)
+    return made
+
+def text_request(data, **values):
+    tensor = amdinfer.InferenceRequestInput()
+    tensor.datatype = amdinfer.DataType.BYTES if is_0_4 else amdinfer.DataType.STRING
+    tensor.setStringData(np.frombuffer(data + b"more\\0", np.uint8) if is_0_4 else data)
+    tensor.shape = [len(data)]
+    request = amdinfer.InferenceRequest()
+    request.addInputTensor(tensor)
+    request.parameters = parameters(**values)
+    return request
+
+def refusal(call, *arguments):
+    try:
+        call(*arguments)
+    except amdinfer.BadStatus as error:
+        return str(error)
+
+client = (amdinfer.HttpClient if "://" in sys.argv[1] else amdinfer.GrpcClient)(sys.argv[1])
+server = client.serverMetadata()
+seen["server"] = [client.serverLive(), client.serverReady(), server.name, "statistics" in server.extensions]
+seen["hardware"] = [client.hasHardware("DPUCADF8H", 99), client.hasHardware("cpu", 1)]
+client.modelLoad("mirror", parameters(share=True), *version)
+endpoint = client.workerLoad("InvertImage", parameters(share=True))
+seen["models"] = [endpoint, endpoint in client.modelList(), client.modelMetadata("mirror", *version).name]
+seen["ready"] = [client.modelReady("echo", *version), client.modelReady(*["echo", "7"] if is_0_4 else ["no"])]
+
+request = amdinfer.ImageInferenceRequest(np.arange(6, dtype=np.uint8).reshape(1, 2, 3))
+request.id = "mine"
+response = client.modelInfer(endpoint, request, *version)
+(output,) = response.getOutputs()
+seen["image"] = [response.model, response.id, output.shape, output.getUint8Data().tolist()]
+request = amdinfer.ImageInferenceRequest([np.arange(6, dtype="f") / 4, np.ones(6, "f")])
+floats, rows = client.modelInfer("subtract", request).getOutputs()
+seen["numbers"] = [floats.getFp32Data().tolist(), rows.getInt32Data().tolist()]
+outputs = client.modelInfer("mirror", text_request(b"\\xc3\\xa9i", n=3, x=0.5, s="s", b=True)).getOutputs()
+seen["text"] = [outputs[0].shape, str(outputs[0].datatype)]
+if is_0_4:  # 0.3's gRPC client reads the address of the text in its place.
+    same, given = (output.getStringData().tobytes() for output in outputs)
+    seen["text"] += [same.hex(), json.loads(given)]
+seen["refusals"] = [
+    refusal(client.modelInfer, "absent", request),
+    refusal(client.modelLoad, "absent", parameters(a=1), *version),
+    refusal(client.modelLoad, "mirror", parameters(device="cuda:nowhere"), *version),
+    refusal(client.modelInfer, "mirror", text_request(b"x", refuse="not today" + "\\xe9" * 9000)),
+]
+client.modelUnload("absent", *version)
+print(json.dumps(seen))
+"""
+
+
+class Address(str):
+    grpc = ""
+
+
 @contextmanager
 def gateway(server, *flags):
     command = [*COMMAND, "--port=0", f"--server={server}", *map(str, flags)]
@@ -115,7 +185,10 @@ def gateway(server, *flags):
         try:
             line = run.stdout.readline()
             assert line.startswith("HTTP server starting at port "), run.stderr.read()
-            yield f"127.0.0.1:{line.split()[-1]}"
+            address = Address(f"127.0.0.1:{line.split()[-1]}")
+            if "--grpc-port=0" in flags:
+                address.grpc = f"127.0.0.1:{run.stdout.readline().split()[-1]}"
+            yield address
         finally:
             run.terminate()
         assert "Traceback" not in run.stderr.read()
@@ -143,7 +216,7 @@ def server(repository):
 
 @pytest.fixture(scope="module")
 def address(server):
-    with gateway(server.http) as listening:
+    with gateway(server.http, "--grpc-port=0") as listening:
         yield listening
 
 
@@ -151,7 +224,14 @@ def address(server):
 def guarded(server, tmp_path_factory):
     key = tmp_path_factory.mktemp("secrets") / "key"
     key.write_text("sesame\r\n")
-    flags = ["--api-key-file", key, "--max-body-mb=1", "--allow-origin=https://app.test"]
+    flags = [
+        "--api-key-file",
+        key,
+        "--max-body-mb=1",
+        "--allow-origin=https://app.test",
+        "--grpc-port=0",
+        "--api-version=0.4",
+    ]
     with gateway(f"grpc://{server.grpc}", *flags) as listening:
         yield listening
 
@@ -214,6 +294,52 @@ class TestTheRealWheel:
             jpeg = base64.b64decode(frame["data"]["img"].removeprefix("data:image/jpg;base64,"))
             assert abs(cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR).mean() - shade) < 3
         assert seen["order"] == ["a0", "a1", "a2", "b0", "b1", "b2"]
+
+
+@pytest.mark.parametrize(("release", "protocol"), [("0.3.0", "grpc"), ("0.4.0", "grpc"), ("0.4.0", "http")])
+def test_each_wheels_other_clients(address, seen, release, protocol):
+    """`seen` first, since it checks that a worker is gone which these leave loaded."""
+    saw = run_with_wheel(
+        EITHER_SCRIPT, address.grpc if protocol == "grpc" else f"http://{address}", release=release
+    )
+    assert saw["server"] == [True, True, "amdinfer", True]
+    assert saw["hardware"] == [False, True]
+    assert saw["models"] == ["invertimage", True, "mirror"]
+    assert saw["ready"] == [True, False]
+    assert saw["image"] == ["invert_image", "mine", [1, 2, 3], [255, 254, 253, 252, 251, 250]]
+    assert saw["numbers"] == [[-1, -0.75, -0.5, -0.25, 0, 0.25], [1]]
+    parameters = {"n": 3, "x": 0.5, "s": "s", "b": True}
+    assert saw["text"] == ([[3], "STRING"] if release == "0.3.0" else [[3], "BYTES", "c3a969", parameters])
+    for refusal, cause in zip(saw["refusals"], ["absent", "absent", "nowhere", "not today"], strict=True):
+        assert cause in refusal
+
+
+def test_grpc_takes_raw_contents_and_has_the_same_guards(guarded):
+    def infer(values, datatype="UINT32", headers=KEY):
+        tensor = triton.InferInput("n", values.shape, datatype).set_data_from_numpy(values)
+        return client.infer("echo", [tensor], headers=headers).get_response()
+
+    with triton.InferenceServerClient(guarded.grpc) as client:
+        assert client.is_server_ready()
+        assert infer(np.uint32([41])).outputs[0].contents.uint_contents == [42]
+        for arguments, status in [
+            ((np.uint32([41]), "UINT32", {}), "UNAUTHENTICATED"),
+            ((np.zeros(2**18 + 1, np.uint32),), "RESOURCE_EXHAUSTED"),
+            ((np.float32([1]), "FP32"), "INVALID_ARGUMENT"),
+            ((np.array([b"a", b"b"], object), "BYTES"), "INVALID_ARGUMENT"),
+        ]:
+            with pytest.raises(triton.InferenceServerException, match=status):
+                infer(*arguments)
+
+
+def test_the_release_decides_what_a_request_does_not_show(address, guarded):
+    def answers(gateway):
+        text = json.loads(call(gateway, "/v2/models/mirror", headers=KEY)[1])["inputs"][0]["datatype"]
+        name = json.loads(call(gateway, "/v2/models/echo/infer", ECHO, KEY)[1])["outputs"][0]["name"]
+        return text, name
+
+    assert answers(address) == ("STRING", "n")
+    assert answers(guarded) == ("BYTES", "")
 
 
 def test_metadata_lists_outputs_as_outputs(address):
@@ -338,9 +464,10 @@ def test_the_timeout_may_be_endless(server):
         assert call(address, "/v2/models")[0] == 200
 
 
-def test_a_taken_port_is_named():
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_taken_port_is_named(flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        command = [*COMMAND, f"--port={port}", f"--server=127.0.0.1:{free_port()}"]
+        command = [*COMMAND, "--port=0", f"{flag}={port}", f"--server=127.0.0.1:{free_port()}"]
         done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
     assert done.returncode == 1 and f"cannot listen on 127.0.0.1:{port}" in done.stderr
