@@ -66,6 +66,38 @@ def test_labels_read_the_same_however_they_were_saved(tmp_path, encoding, layout
     assert read_labels(tmp_path / "labels", 3) == LABELS
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2 café\n0 tench\n1 tabby, tabby cat",
+        "3. café\n1. tench\n2. tabby, tabby cat",
+        "1\ttench\n2\ttabby, tabby cat\n3\tcafé",
+        'id,name\n2,café\n1,"tabby, tabby cat"\n0,tench',
+        "{0: 'tench',\n 2: \"café\",\n 1: 'tabby, tabby cat'}",
+        "café;2\ntench;0\ntabby, tabby cat;1",
+    ],
+)
+def test_numbered_labels_go_by_their_numbers(tmp_path, text):
+    (tmp_path / "labels").write_text(text, encoding="utf-8")
+    assert read_labels(tmp_path / "labels", 3) == LABELS
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["3 stars", "2 stars", "1 star"],
+        ["class 1", "class 0"],
+        ["10 cents", "1 euro"],
+        ["2", "0", "1"],
+        ["0-9", "10-19"],
+        ["1.5", "0.5"],
+    ],
+)
+def test_a_number_that_is_part_of_a_label_stays_there(tmp_path, labels):
+    (tmp_path / "labels").write_text("\n".join(labels))
+    assert read_labels(tmp_path / "labels", len(labels)) == labels
+
+
 def test_a_label_may_begin_with_a_hash(tmp_path):
     (tmp_path / "labels").write_text("#1 fan\nother\n")
     assert read_labels(tmp_path / "labels", 2) == ["#1 fan", "other"]
