@@ -32,8 +32,11 @@ def field_value(config: Any, path: str) -> Any:
 
 def unread_fields(config: Mapping[str, Any], read: Collection[str]) -> list[str]:
     """A warning for each such field that is set, and that the worker did not ask for as it loaded."""
-    return [
+    warnings = [
         f"the config field '{path}' has no effect on this model as it runs here; remove it"
         for path in LEFT_TO_THE_BACKEND
         if path not in read and field_value(config, path) is not None
     ]
+    if any(group.get("kind") == "KIND_MODEL" for group in config.get("instance_group", ())):
+        warnings.append("an instance of KIND_MODEL is placed on the CPU here; use KIND_CPU or KIND_GPU")
+    return warnings
