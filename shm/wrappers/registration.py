@@ -60,11 +60,14 @@ class Registration:
             return True
         try:
             self._buffer.unregister(self._client.raw, **self._client.deadline(_UNREGISTER_TIMEOUT))
+            # Older releases refuse while a request uses it; newer ones agree, and let go of it afterwards.
+            is_in_use = self._client.lists_region(self._buffer, _UNREGISTER_TIMEOUT)
         except Exception as error:
             # Any other failure means that the client is closed or the server is gone.
-            if "in use" in str(error):
-                _live.add(self)
-                return False
+            is_in_use = "in use" in str(error)
+        if is_in_use:
+            _live.add(self)
+            return False
         self._buffer.close()
         return True
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shm.wrappers.buffer import Buffer
+
 CONTROL_TIMEOUT = 60.0
 _HIDDEN = ("__amdinfer_descriptor", "__amdinfer_reply")  # A server of release 0.1.0 lists these too.
 _UNANSWERED = ("StatusCode.DEADLINE_EXCEEDED", "StatusCode.UNAVAILABLE", "StatusCode.CANCELLED")
@@ -68,6 +70,10 @@ class TritonClient:
             return any(output.name == name and content for output, content in contents)
         output = result.get_output(name)
         return bool(output.get("data") or output.get("parameters", {}).get("binary_data_size"))
+
+    def lists_region(self, buffer: Buffer, seconds: float) -> bool:
+        status = getattr(self.raw, f"get_{buffer.transport}_shared_memory_status")(**self.deadline(seconds))
+        return buffer.name in (status.regions if self._is_grpc else [region["name"] for region in status])
 
     def is_reachable(self) -> bool:
         try:
