@@ -164,8 +164,8 @@ if is_0_4:  # 0.3's gRPC client reads the address of the text in its place.
 seen["refusals"] = [
     refusal(client.modelInfer, "absent", request),
     refusal(client.modelLoad, "absent", parameters(a=1), *version),
-    refusal(client.modelLoad, "mirror", parameters(device="cuda:nowhere"), *version),
-    refusal(client.modelInfer, "mirror", text_request(b"x", refuse="not today" + "\\xe9" * 9000)),
+    refusal(client.modelLoad, "mirror", parameters(share="perhaps"), *version),
+    refusal(client.modelInfer, "mirror", text_request(b"x", refuse="not today" + "\\xe9" * 4000)),
 ]
 client.modelUnload("absent", *version)
 print(json.dumps(seen))
@@ -310,7 +310,7 @@ def test_each_wheels_other_clients(address, seen, release, protocol):
     assert saw["numbers"] == [[-1, -0.75, -0.5, -0.25, 0, 0.25], [1]]
     parameters = {"n": 3, "x": 0.5, "s": "s", "b": True}
     assert saw["text"] == ([[3], "STRING"] if release == "0.3.0" else [[3], "BYTES", "c3a969", parameters])
-    for refusal, cause in zip(saw["refusals"], ["absent", "absent", "nowhere", "not today"], strict=True):
+    for refusal, cause in zip(saw["refusals"], ["absent", "absent", "share", "not today"], strict=True):
         assert cause in refusal
 
 
