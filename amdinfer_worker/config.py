@@ -95,8 +95,14 @@ def _entries(tensors: Sequence[Tensor], listed: list[dict[str, Any]], batched: b
 
 def _check_declared(tensors: Sequence[Tensor], max_batch_size: int) -> None:
     names = [tensor.name for tensor in tensors]
-    if len(set(names)) < len(names) or HIDDEN_TENSORS.intersection(names) or len(names) > limits.MAX_TENSORS:
-        raise WorkerError(f"declare up to {limits.MAX_TENSORS} tensors with different names, not {names}")
+    if len(names) > limits.MAX_TENSORS:
+        raise WorkerError(
+            f"the worker declares {len(names)} inputs or outputs; the limit is {limits.MAX_TENSORS}"
+        )
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise WorkerError(f"the worker declares '{repeated[0]}' twice; give its tensors different names")
+    if reserved := HIDDEN_TENSORS.intersection(names):
+        raise WorkerError(f"the name '{min(reserved)}' is reserved; give that tensor another")
     for tensor in tensors:
         if max_batch_size and tensor.dims[:1] != (-1,):
             raise WorkerError(

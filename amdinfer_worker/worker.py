@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from amdinfer_worker.settings import Settings
 from shm.tensors.spec import Tensor
@@ -15,11 +15,27 @@ Arrays = Mapping[str, Any]
 """Arrays by tensor name: NumPy's, or CuPy's in a worker whose `device` is a GPU."""
 
 
+class SequenceStep(NamedTuple):
+    """A request's place in its sequence. The id 0 marks a row that belongs to none."""
+
+    id: int | str
+    start: bool
+    end: bool
+
+
 class Inputs(dict[str, Any]):
     """A request's arrays by name. They may be the caller's own memory: never write to them or keep them."""
 
     parameters: Mapping[str, Any] = MappingProxyType({})
     """The request's parameters."""
+    sequences: tuple[SequenceStep, ...] = ()
+    """With `sequence_batching`, one for each row, or just one if the model does not batch."""
+
+    def with_arrays(self, arrays: Arrays) -> Inputs:
+        """Other arrays, with the same parameters and sequences."""
+        other = Inputs(arrays)
+        other.parameters, other.sequences = self.parameters, self.sequences
+        return other
 
 
 @dataclass(frozen=True)
@@ -70,6 +86,7 @@ class Worker(BaseWorker, ABC):
 
         `out` holds a writable array for each required output whose shape follows from the declaration
         and the inputs. Filling and returning those saves a copy; returning other arrays is as correct.
+        Write every element: they do not start as zeros.
         """
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import resource
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,21 @@ import triton_python_backend_utils as pb_utils
 
 from amdinfer_worker import config as model_config
 from amdinfer_worker.adapter import tensors
+from amdinfer_worker.adapter.log import log_fault
 from amdinfer_worker.adapter.streaming import StreamingInstance
 from amdinfer_worker.adapter.unary import UnaryInstance
 from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.loading.fields import unread_fields
+from amdinfer_worker.running.faults import Faults
+from amdinfer_worker.settings import Settings
 from amdinfer_worker.worker import BaseWorker, StreamingWorker, Worker
 
 
 def complete_config(worker_class: type[BaseWorker], config: Any) -> Any:
     # The setters cannot express ragged inputs, reshapes or a batch delay; Triton reads this very dict.
-    model_config.complete(config.as_dict(), worker_class, Path(pb_utils.get_model_dir()))
+    fields, directory = config.as_dict(), Path(pb_utils.get_model_dir())
+    with _loading(Settings(name=fields["name"], version=directory.name, directory=directory)):
+        model_config.complete(fields, worker_class, directory)
     return config
 
 
@@ -37,19 +44,34 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
             f"the config of '{settings.name}' lists no outputs, and --disable-auto-complete-config keeps its "
             "worker from filling them in; list its tensors, or drop that flag"
         )
-    contract = model_config.contract_from(worker_class.declare(settings), settings)
+    with _loading(settings):
+        contract = model_config.contract_from(worker_class.declare(settings), settings)
     if model_config.has_bytes(contract) and not tensors.can_carry_bytes():
         raise WorkerError(
             "this Triton's Python backend corrupts BYTES tensors under NumPy 2. Declare text as a flat uint8 "
-            "tensor named `text` or `*_text`, install numpy<2, or use a Triton that is built for NumPy 2"
+            "tensor named `text` or `*_text`, install numpy<2, use a Triton that is built for NumPy 2, "
+            "or start it with our tritonserver"
         )
     _allow_many_files()
-    worker = worker_class(settings)
+    with _loading(settings):
+        worker = worker_class(settings)
     for warning in unread_fields(settings.config, settings.fields_read):
         pb_utils.Logger.log_warn(f"'{settings.name}': {warning}")
     if isinstance(worker, StreamingWorker):
-        return StreamingInstance(worker, contract, settings.name)
-    return UnaryInstance(worker, contract, config, settings.version)
+        return StreamingInstance(worker, contract, settings)
+    return UnaryInstance(worker, contract, settings)
+
+
+@contextlib.contextmanager
+def _loading(settings: Settings) -> Iterator[None]:
+    """Triton reports a failed load, but with no traceback that can be read."""
+    try:
+        yield
+    except WorkerError:
+        raise
+    except Exception as error:
+        Faults(settings.directory, partial(log_fault, settings)).log("the load failed", error)
+        raise
 
 
 def _allow_many_files() -> None:

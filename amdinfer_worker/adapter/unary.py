@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from amdinfer_worker.adapter import tensors
-from amdinfer_worker.adapter.metrics import Metrics, Sample, tally_samples
+from amdinfer_worker.adapter.log import log_fault, request_id
+from amdinfer_worker.adapter.metrics import Metrics, Sample, tally_samples, work_samples
 from amdinfer_worker.errors import BadInput
 from amdinfer_worker.running.engine import Engine
-from amdinfer_worker.running.jobs import Job, Tally
-from amdinfer_worker.running.outputs import explain
+from amdinfer_worker.running.jobs import Job, Tally, job_for
 from amdinfer_worker.running.pulse import DIRECTORY_VARIABLE, Pulse
 from amdinfer_worker.running.turns import Turns
+from amdinfer_worker.settings import Settings
 from amdinfer_worker.transports.descriptors import ATTACH_SECONDS, Descriptors
 from amdinfer_worker.transports.framed import FrameJob
 from amdinfer_worker.worker import Worker
@@ -30,17 +31,17 @@ from shm.tensors.model_config import CACHE_REFUSAL, config_tensors, has_cache
 
 
 class UnaryInstance:
-    def __init__(self, worker: Worker, contract: Contract, config: dict[str, Any], version: str) -> None:
-        model = config["name"]
+    def __init__(self, worker: Worker, contract: Contract, settings: Settings) -> None:
+        model, config = settings.name, settings.config
         self._worker = worker
-        warn = partial(tensors.log_warning, model)
+        log, warn = partial(log_fault, settings), partial(tensors.log_warning, model)
         self._pulse = Pulse(model)
         try:
-            self._engine = Engine(worker, contract, Turns(self._pulse), tensors.log_error, warn)
+            self._engine = Engine(worker, contract, Turns(self._pulse), log, warn, settings)
         except BaseException:
             self._pulse.close()
             raise
-        self._descriptors = Descriptors(self._engine, model, version)
+        self._descriptors = Descriptors(self._engine, model, settings.version)
         self._by_wire, self._by_triton_shm = Tally(), Tally()
         self._is_cached = has_cache(config)
         if self._is_cached and any(
@@ -51,7 +52,7 @@ class UnaryInstance:
         carrier = config_tensors(config, "output", reshaped=True)[0]
         self._reply_name, self._reply_shape = carrier.name, (*[1] * len(carrier.shape[1:]), -1)
         self._beacon = None if DIRECTORY_VARIABLE in os.environ else beacon.light(config)
-        self._metrics = Metrics(model, self._samples)
+        self._metrics = Metrics(settings, self._samples)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         deadline = time.monotonic() + ATTACH_SECONDS
@@ -72,24 +73,29 @@ class UnaryInstance:
 
     def _receive(self, request: Any, deadline: float) -> Job | bytes | tuple[str, str]:
         """A job to run, a finished reply frame, or a failure."""
-        if (limit := self._pulse.take_excess()) is not None:
-            return Status.OVERLOADED, f"Exceeds maximum queue size of {limit:,} (--queue-limit)"
+        tally = self._by_wire
         try:
             parameters = tensors.request_parameters(request)
-            tally = self._by_triton_shm if parameters.pop(TRITON_SHM_PARAMETER, False) else self._by_wire
+            if parameters.pop(TRITON_SHM_PARAMETER, False):
+                tally = self._by_triton_shm
+            elif DESCRIPTOR_PARAMETER in parameters:
+                tally = self._descriptors.by_reference
+            if (limit := self._pulse.take_excess()) is not None:
+                tally.count_refusal(Status.OVERLOADED)
+                return Status.OVERLOADED, f"Exceeds maximum queue size of {limit:,} (--queue-limit)"
             if parameters and self._is_cached:
                 raise BadInput(CACHE_REFUSAL)
             if DESCRIPTOR_PARAMETER in parameters:
-                return self._descriptors.receive(parameters[DESCRIPTOR_PARAMETER], deadline)
-            inputs = tensors.request_inputs(request, parameters)
-            plan = self._engine.contract.plan_for(inputs)
-            for name, shape in plan.reshapes.items():
-                inputs[name] = inputs[name].reshape(shape)
-            return Job(plan, inputs, tally)
+                job: Job | bytes = self._descriptors.receive(parameters[DESCRIPTOR_PARAMETER], deadline)
+            else:
+                job = job_for(tensors.request_inputs(request, parameters), self._engine.contract, tally)
+            if isinstance(job, Job) and not job.request_id:
+                job.request_id = request_id(request)
+            return job
         except Exception as error:
-            self._by_wire.requests += 1
-            self._by_wire.failures += 1
-            return explain(error, tensors.log_error)
+            status, message = self._engine.faults.explain(error, [request_id(request)])
+            tally.count_refusal(status)
+            return status, message
 
     def _respond(self, item: Job | bytes | tuple[str, str]) -> Any:
         if isinstance(item, tuple):
@@ -107,8 +113,7 @@ class UnaryInstance:
         yield from tally_samples("triton-shm", self._by_triton_shm)
         yield from tally_samples("reference", descriptors.by_reference)
         yield from tally_samples("lane", descriptors.by_lane)
-        yield "amdinfer_worker_calls_total", "", self._engine.calls
-        yield "amdinfer_busy_seconds_total", "", self._engine.turns.busy_seconds
-        yield "amdinfer_fallbacks_total", "", descriptors.fallbacks
-        yield "amdinfer_regions", "", descriptors.links.region_count()
-        yield "amdinfer_lanes", "", len(descriptors.lanes)
+        yield from work_samples(self._engine.calls, self._engine.turns)
+        yield "amdinfer_fallbacks_total", (), descriptors.fallbacks
+        yield "amdinfer_regions", (), descriptors.links.region_count()
+        yield "amdinfer_lanes", (), len(descriptors.lanes)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
+from amdinfer_worker.running import unwritten
+from amdinfer_worker.running.faults import CALLERS_FAULTS, Faults, name_requests, start_of
 from amdinfer_worker.running.jobs import Job
-from amdinfer_worker.running.outputs import checked_outputs, explain
+from amdinfer_worker.running.merging import Merger
+from amdinfer_worker.running.outputs import checked_outputs
 from amdinfer_worker.running.placement import Placement
 from amdinfer_worker.running.turns import Turns
-from amdinfer_worker.worker import Inputs, Worker
+from amdinfer_worker.settings import Settings
+from amdinfer_worker.worker import Arrays, Inputs, Worker
 from shm import limits
-from shm.tensors.contract import Contract
+from shm.tensors.contract import Contract, Plan
 
 SomeJob = TypeVar("SomeJob", bound=Job)
 
@@ -32,26 +38,35 @@ class Engine:
         turns: Turns,
         log: Callable[[str], object],
         warn: Callable[[str], object],
+        settings: Settings | None = None,
+        merger: Merger | None = None,
     ) -> None:
+        settings = settings or Settings()
         self.contract = contract
         self.placement = placement_for(worker.device)
         self.turns = turns
-        self.log = log
+        self.faults = Faults(settings.directory, log)
         self.warn = warn
         self.calls = 0
         self._worker = worker
+        self._merger = merger or Merger(contract)
+        self._stamps = unwritten.Stamps(warn)
+        everywhere = os.environ.get(unwritten.CHECK_VARIABLE) == "1"
+        self._is_checking = settings.flag(unwritten.CHECK_PARAMETER, everywhere)
+        self._run_one = self._run_joined if self._merger.joins_lone_requests else self._run_alone
 
     def groups(self, jobs: Iterable[SomeJob]) -> list[list[SomeJob]]:
         """Share the jobs out into calls of the worker."""
         groups: list[list[SomeJob]] = []
         filling: dict[Hashable, tuple[list[SomeJob], int]] = {}
+        kind_of = self._merger.kind
         for job in jobs:
             rows = job.plan.rows
             if not rows or job.plan.input_bytes > limits.MAX_MERGED_BYTES:
                 groups.append([job])
                 continue
             parameters = job.inputs.parameters
-            kind = job.plan.row_shapes, repr(parameters) if parameters else ""
+            kind = kind_of(job), repr(parameters) if parameters else ""
             group, filled = filling.get(kind, (None, 0))
             if group is None or filled + rows > self.contract.max_batch_size:
                 group, filled = [], 0
@@ -64,15 +79,14 @@ class Engine:
         """Finish or fail each job of one group. The uploads of `upcoming` overlap the work."""
         with self.turns:
             if len(group) == 1:
-                self._run_alone(group[0], upcoming)
-            elif not self._run_merged(group, upcoming):
-                for job in group:
-                    self._run_alone(job, upcoming)
+                self._run_one(group[0], upcoming)
+            else:
+                self._run_merged(group, upcoming)
+            for job in group:
+                job.tally.count(job)
 
     def _run_alone(self, job: Job, upcoming: Sequence[Job]) -> None:
-        placement, plan, tally = self.placement, job.plan, job.tally
-        tally.requests += 1
-        tally.input_bytes += plan.input_bytes
+        placement = self.placement
         self.calls += 1
         try:
             try:
@@ -80,40 +94,72 @@ class Engine:
                     placement.bring((job,))
                     placement.prefetch(upcoming)
                 room = job.room(placement)
-                outputs = self._worker.run(job.inputs, room.copy())
-                job.finish(checked_outputs(outputs, plan, placement), room, placement)
+                if self._is_checking:
+                    outputs = unwritten.run_checked(partial(self._call, job.plan), job.inputs, room)
+                elif job.offer:
+                    outputs = self._stamps.run(partial(self._call, job.plan), job.inputs, room)
+                else:  # `_call` written out, for the smallest requests.
+                    outputs = checked_outputs(self._worker.run(job.inputs, room.copy()), job.plan, placement)
+                job.finish(outputs, room, placement)
             finally:
                 if placement.on_device:
                     placement.settle()
         except BaseException as error:  # Even SystemExit is only this request's failure.
-            tally.failures += 1
-            job.fail(*explain(error, self.log))
+            self._fail((job,), error)
 
-    def _run_merged(self, group: Sequence[Job], upcoming: Sequence[Job]) -> bool:
-        """False if the batch failed. Running its jobs alone then finds the one at fault."""
-        placement, first = self.placement, group[0].inputs
+    def _run_joined(self, job: Job, upcoming: Sequence[Job]) -> None:
+        try:
+            self._call_merged((job,), upcoming)
+        except BaseException as error:
+            self._fail((job,), error)
+
+    def _run_merged(self, group: Sequence[Job], upcoming: Sequence[Job]) -> None:
+        try:
+            return self._call_merged(group, upcoming)
+        except BaseException as error:
+            failure = error  # In here, later errors would be chained to it.
+        self._recover(group, upcoming, failure)
+        del failure  # It holds this frame, and so would keep the callers' memory until the next collection.
+
+    def _call_merged(self, group: Sequence[Job], upcoming: Sequence[Job]) -> None:
+        placement, merger = self.placement, self._merger
         self.calls += 1
         try:
             placement.bring(group)
             placement.prefetch(upcoming)
-            join = placement.arrays.concatenate
-            merged = Inputs({name: join([job.inputs[name] for job in group]) for name in first})
-            merged.parameters = first.parameters
-            plan = self.contract.plan_for(merged)
-            outputs = checked_outputs(
-                self._worker.run(merged, placement.empty_outputs(plan)), plan, placement
-            )
-            start = 0
-            for job in group:
-                end = start + (job.plan.rows or 0)
-                job.finish({name: array[start:end] for name, array in outputs.items()}, {}, placement)
-                start = end
+            merged = merger.join(group, placement.arrays)
+            plan = merger.contract.plan_for(merged)
+            room = placement.empty_outputs(plan)
+            if self._is_checking:
+                outputs = unwritten.run_checked(partial(self._call, plan), merged, room)
+            else:
+                outputs = self._call(plan, merged, room)
+            for job, share in zip(group, merger.split(outputs, group), strict=True):
+                job.finish(share, {}, placement)
+        finally:
             placement.settle()
-        except BaseException as error:
-            cause = f"{type(error).__name__}: {error!s:.300}"
-            self.warn(f"a merged batch of {len(group)} requests failed, so each is run again alone ({cause})")
-            return False
+
+    def _recover(self, group: Sequence[Job], upcoming: Sequence[Job], error: BaseException) -> None:
+        """Running the jobs of a failed batch alone finds the one at fault."""
+        is_refusal = isinstance(error, CALLERS_FAULTS)
+        if self._merger.keeps_state and not is_refusal:
+            self._fail(group, error)
+            return
+        faults = sum(job.tally.faults for job in group)
         for job in group:
-            job.tally.requests += 1
-            job.tally.input_bytes += job.plan.input_bytes
-        return True
+            self._run_one(job, upcoming)
+        event = f"{name_requests([job.request_id for job in group])} failed"
+        if is_refusal:
+            self.warn(f"{event}, so each is run again alone ({type(error).__name__}: {error!s:.300})")
+        elif faults == sum(job.tally.faults for job in group):  # Otherwise it is in the log already.
+            self.faults.log(f"{event}, though none does alone", error, start_of(self._worker.run))
+
+    def _call(self, plan: Plan, inputs: Inputs, room: Arrays) -> dict[str, Any]:
+        return checked_outputs(self._worker.run(inputs, dict(room)), plan, self.placement)
+
+    def _fail(self, group: Sequence[Job], error: BaseException) -> None:
+        ids = [job.request_id for job in group]
+        status, message = self.faults.explain(error, ids, start_of(self._worker.run))
+        for job in group:
+            job.tally.count_failure(status)
+            job.fail(status, message)

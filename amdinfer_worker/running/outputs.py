@@ -1,15 +1,13 @@
-"""Checks what a worker returned against its declaration, and puts its exceptions into words."""
+"""Checks what a worker returned against its declaration."""
 
 from __future__ import annotations
 
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from amdinfer_worker.errors import BadInput, WorkerError
+from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.running.placement import Placement
-from shm.protocol.frames import MalformedFrame, Status
-from shm.tensors.contract import Mismatch, Plan
+from shm.tensors.contract import Plan
 from shm.tensors.spec import describe, mismatch
 
 
@@ -34,15 +32,3 @@ def checked_outputs(outputs: Any, plan: Plan, placement: Placement) -> dict[str,
         if missing:
             raise WorkerError(f"the worker did not return {describe(missing)}")
     return checked
-
-
-def explain(error: BaseException, log: Callable[[str], object]) -> tuple[str, str]:
-    """The status and message for the caller. An error that nobody meant is logged in full."""
-    if isinstance(error, BadInput | Mismatch | MalformedFrame):
-        return Status.REJECTED, str(error)
-    if isinstance(error, WorkerError):
-        return Status.FAILED, str(error)
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return Status.FAILED, f"the worker is out of memory; send less at once. {error!s:.300}"
-    log("".join(traceback.format_exception(error)))
-    return Status.FAILED, f"the worker raised {type(error).__name__}: {error!s:.1000} (see the server's log)"

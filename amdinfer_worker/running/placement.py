@@ -22,9 +22,10 @@ class Placement:
         raise NoDevice("this worker runs on the CPU and cannot read device memory; send host arrays")
 
     def empty_outputs(self, plan: Plan) -> dict[str, Any]:
+        """Zeros, since used memory may hold another caller's data. An array of objects starts as None."""
         room = {}
         for name, dtype, shape, _ in plan.known:  # Before Python 3.12, a comprehension costs a call.
-            room[name] = self.arrays.empty(shape, dtype)
+            room[name] = np.empty(shape, dtype) if dtype.hasobject else self.arrays.zeros(shape, dtype)
         return room
 
     def adopt(self, value: Any) -> Any:

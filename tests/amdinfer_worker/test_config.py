@@ -40,10 +40,17 @@ def test_a_config_that_disagrees_with_its_worker_is_refused(worker, fields, mess
         completed(worker, **fields)
 
 
-@pytest.mark.parametrize("names", [["a", "a"], ["__amdinfer_descriptor"], list(map(str, range(129)))])
-def test_a_declaration_with_repeated_reserved_or_too_many_names_is_refused(names):
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a", "b", "a"], "declares 'a' twice"),
+        (["__amdinfer_descriptor"], "'__amdinfer_descriptor' is reserved"),
+        (list(map(str, range(129))), "declares 129 inputs or outputs; the limit is 128$"),
+    ],
+)
+def test_a_declaration_with_repeated_reserved_or_too_many_names_is_refused(names, message):
     worker = type("Odd", (Probe,), {"inputs": [Tensor(name, "int8", [1]) for name in names]})
-    with pytest.raises(WorkerError, match="up to 128 tensors with different names"):
+    with pytest.raises(WorkerError, match=message):
         completed(worker)
 
 

@@ -1,5 +1,6 @@
 """What an operator sees from outside: Prometheus metrics, and traces that arrive at a collector."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,16 +11,18 @@ import sys
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
 
 import shm
-from amdinfer_client import GrpcClient, HttpClient, RequestRejectedError
+from amdinfer_client import BadStatus, GrpcClient, HttpClient, RequestRejectedError
 from tests.support.fetching import get
 from tests.support.observe import metric
 from tests.support.probe_models import add_worker
-from tests.support.triton import CHECKOUT, RunningServer, wait_until
+from tests.support.programs import running
+from tests.support.triton import CHECKOUT, RunningServer, free_port, wait_until
 
 PAGE = (CHECKOUT / "docs/monitoring.md").read_text(encoding="utf-8")
 TRANSPORTS = ["wire", "triton-shm", "reference", "lane"]
@@ -52,11 +55,13 @@ def server(tmp_path_factory, collector):
     add_worker(repository, "counted", "Probe")
     add_worker(repository, "traced", "Probe")
     add_worker(repository, "stream", "Count")
+    add_worker(repository, "timed", "Rows")
+    (repository / "timed/1").rename(repository / "timed/3")
     flags = re.findall(
         r"--trace-config=\S+", PAGE.replace("localhost:4318", f"127.0.0.1:{collector.server_port}")
     )
-    with RunningServer(repository, *flags, "--trace-config=opentelemetry,bsp_schedule_delay=50") as running:
-        yield running
+    with RunningServer(repository, *flags, "--trace-config=opentelemetry,bsp_schedule_delay=50") as started:
+        yield started
 
 
 def reaches(server, expected, name, **labels):
@@ -80,8 +85,10 @@ def test_requests_bytes_regions_and_lanes_show_by_transport(server):
             reaches(server, calls + failed, "amdinfer_requests_total", **labels)
             reaches(server, calls * calls * 40_000 + 4 * failed, "amdinfer_input_bytes_total", **labels)
             reaches(server, failed, "amdinfer_request_failures_total", **labels)
+            reaches(server, calls + failed, "amdinfer_request_seconds_bucket", le="+Inf", version=1, **labels)
         reaches(server, 11, "amdinfer_worker_calls_total", model="counted")
         reaches(server, 1, "amdinfer_requests_total", model="stream", transport="wire")
+        reaches(server, 1, "amdinfer_request_seconds_count", model="stream", version=1)
         reaches(server, 1, "amdinfer_lanes", model="counted")
         assert metric(server, "amdinfer_regions", model="counted") >= 1
         successes = metric(server, "nv_inference_request_success", model="counted")
@@ -94,6 +101,60 @@ def test_requests_bytes_regions_and_lanes_show_by_transport(server):
         assert metric(server, "amdinfer_busy_seconds_total", model="counted") > 0
         assert metric(server, "amdinfer_fallbacks_total", model="counted") == 0
     reaches(server, 0, "amdinfer_lanes", model="counted")
+
+
+@pytest.fixture
+def query(server, tmp_path):
+    """Asks a Prometheus that scrapes the server. The answer has the samples of the model `timed`."""
+    scrapes = {
+        "job_name": "triton",
+        "scrape_interval": "200ms",
+        "static_configs": [{"targets": [server.metrics]}],
+    }
+    (tmp_path / "config.yml").write_text(json.dumps({"scrape_configs": [scrapes]}))
+    address = f"127.0.0.1:{free_port()}"
+
+    def ask(expression):
+        answer = json.loads(get(address, "/api/v1/query?" + urlencode({"query": expression})))
+        found = [row for row in answer["data"]["result"] if row["metric"].get("model", "timed") == "timed"]
+        assert "warnings" not in answer and all(row["metric"].get("version", "3") == "3" for row in found)
+        return [float(row["value"][1]) for row in found]
+
+    flags = [f"--config.file={tmp_path}/config.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    flags += [f"--web.listen-address={address}"]
+    with running("prometheus", *flags, until=lambda: get(address, "/-/ready")):
+        yield ask
+
+
+def test_the_pages_and_the_dashboards_queries_give_the_truth_on_prometheus(server, query):
+    def call(value, transport, sleep=0):
+        with contextlib.suppress(BadStatus):
+            client.infer("timed", {"x": np.float32([[value]])}, transport, parameters={"sleep": sleep})
+
+    def scraped(requests):
+        names = "amdinfer_requests_total", "amdinfer_request_seconds_count"
+        wait_until(lambda: all(query(f'sum({name}{{model="timed"}})') == [requests] for name in names))
+
+    with HttpClient(server.http) as client:
+        for transport in TRANSPORTS:
+            call(1, transport)
+        scraped(4)
+        for transport in TRANSPORTS:
+            for value in [1] * 7 + [-1] * 2:
+                call(value, transport)
+            call(1, transport, sleep=0.26 if transport == "lane" else "a bug")
+        scraped(44)
+    listed = dict(re.findall(r"^\| ([^`|]+) \| `([^`]*\([^`]*)`", PAGE.replace("\\|", "|"), re.MULTILINE))
+    answers = {question: query(expression) for question, expression in listed.items()}
+    assert all(answers[question] for question in listed if not question.endswith("?"))
+    assert 0.25 < answers["p99 latency, in seconds"][0] <= 1
+    assert answers["Error rate"] == [pytest.approx(11 / 40, rel=0.15)]
+    assert answers["Error rate without the callers' mistakes"] == [pytest.approx(3 / 40, rel=0.15)]
+    dashboard = json.loads((CHECKOUT / "docs/grafana-dashboard.json").read_bytes())
+    for target in (target["expr"] for panel in dashboard["panels"] for target in panel["targets"]):
+        values = query(target.replace("$model", "timed").replace("$__rate_interval", "1m"))
+        assert values or "amdinfer_worker_restarts_total" in target, target  # It begins with a restart.
+        assert np.isfinite(values).all(), target
 
 
 CALLER = """
