@@ -179,7 +179,7 @@ class Client:
 
     def modelReady(self, model: str, version: str = "", *, timeout: Timeout = NOT_GIVEN) -> bool:
         """False for an unknown model too."""
-        return self._protocol.model_ready(model, version, self._limit(timeout))
+        return self._control.model_ready(model, version, self._limit(timeout))
 
     def modelMetadata(self, model: str, version: str = "", *, timeout: Timeout = NOT_GIVEN) -> ModelMetadata:
         request = Request(model, version, self._limit(timeout))
@@ -191,14 +191,15 @@ class Client:
         parameters: LoadParameters = None,
         version: str = "",
         *,
+        switch: bool = False,
         timeout: Timeout = NOT_GIVEN,
     ) -> None:
-        """Load a model of the server's repository, and wait until it is ready."""
+        """Load a model of the server's repository, and wait until it is ready.
+
+        A `version` runs beside those that are loaded. With `switch` it takes their place, and that lasts.
+        """
         limit = self._limit(timeout)
-        endpoint = self._control.model_load(model, load_parameters(parameters), limit)
-        self._forget(endpoint)
-        if version and not self._protocol.model_ready(endpoint, version, limit):
-            raise _errors.ModelNotFoundError(f"'{endpoint}' is loaded, but it has no version {version}")
+        self._forget(self._control.model_load(model, load_parameters(parameters), limit, version, switch))
 
     def workerLoad(
         self, model: str, parameters: LoadParameters = None, *, timeout: Timeout = NOT_GIVEN
@@ -209,11 +210,8 @@ class Client:
         return endpoint
 
     def modelUnload(self, model: str, version: str = "", *, timeout: Timeout = NOT_GIVEN) -> None:
-        """Remove one instance of an endpoint. An unknown one is no error."""
-        limit = self._limit(timeout)
-        if version and not self._protocol.model_ready(model, version, limit):
-            return
-        self._control.model_unload(model, limit)
+        """Remove one instance of an endpoint, or one of its versions. An unknown one is no error."""
+        self._control.model_unload(model, self._limit(timeout), version)
         self._forget(model)
 
     def workerUnload(self, model: str, *, timeout: Timeout = NOT_GIVEN) -> None:

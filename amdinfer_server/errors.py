@@ -24,6 +24,10 @@ class NotFound(InvalidRequest):
     kind = "not_found"
 
 
+class NoSuchModel(NotFound):
+    """No repository has a folder of that name."""
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Say how to install `extra` if one of its `modules` is absent. Nothing is imported."""
     if missing := [_PACKAGES.get(name, name) for name in modules if importlib.util.find_spec(name) is None]:

@@ -7,23 +7,39 @@ import glob
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._control.server import server_at
-from amdinfer_client._control.tickets import Deadline, ask
+from amdinfer_client._control.tickets import ask
+from amdinfer_client._limits import Deadline
 from amdinfer_client._protocols import wording
 from amdinfer_client._protocols.base import Call, Parameters, Protocol
 
-CONTROL_MODEL = "_amdinfer_control"
+HIDDEN_PREFIX = "_amdinfer_"
+CONTROL_MODEL = HIDDEN_PREFIX + "control"
+_NO_SUPERVISOR = "this Triton has no amdinfer supervisor"
 _SERVER_NAME = "amdinfer"
 _COMEBACK_SECONDS = 30
 _LIST_RETRIES = 4
 _FILE_PARAMETERS = {"model", "labels"}
 
 Send = Callable[[bytes, float | None], bytes]
+
+
+class Absence(NamedTuple):
+    coming: bool
+    """The model is loading or being restarted, or the server is on its way down."""
+    cause: str | None
+    """Why it failed to load, or was given up."""
+
+
+def endpoint_apart(model: str, version: str) -> str:
+    """Where a version runs that was loaded beside the usual one, if not under the model's own name."""
+    return f"{model}_{version}"
 
 
 class Control:
@@ -39,30 +55,64 @@ class Control:
         return self._load("worker_load", worker, parameters or {}, Deadline(timeout))
 
     def model_load(
-        self, model: str, parameters: Parameters | None = None, timeout: float | None = None
+        self,
+        model: str,
+        parameters: Parameters | None = None,
+        timeout: float | None = None,
+        version: str = "",
+        switch: bool = False,
     ) -> str:
-        """Return the endpoint, once it is ready."""
-        return self._load("model_load", model, parameters or {}, Deadline(timeout))
+        """Return the endpoint, once it is ready. `version` runs beside the others, or replaces them."""
+        if switch and not version:
+            raise errors.InvalidArgumentError("a switch needs a version: a number, 'latest' or 'default'")
+        wish = {"version": str(version), "switch": bool(switch)} if version else {}
+        return self._load("model_load", model, parameters or {}, Deadline(timeout), **wish)
 
-    def model_unload(self, name: str, timeout: float | None = None) -> None:
-        """Take one instance away. An unknown name is no error."""
+    def model_unload(self, name: str, timeout: float | None = None, version: str = "") -> None:
+        """Take one instance away, or one of several versions. An unknown name or version is no error."""
         deadline = Deadline(timeout)
         if send := self._supervisor(deadline):
-            ask(send, "unload", {"name": name}, deadline)
-        else:
-            self._protocol.unload_model(name, deadline.left())
+            ask(send, "unload", {"name": name} | ({"version": str(version)} if version else {}), deadline)
+            return
+        if version:
+            versions = self.model_versions(deadline.left()).get(name, [])
+            if version not in versions:
+                return
+            if len(versions) > 1:
+                raise errors.RequestRejectedError(
+                    f"{_NO_SUPERVISOR}, so it cannot unload one version of several; edit the version_policy"
+                )
+        self._protocol.unload_model(name, deadline.left())
 
     def model_list(self, timeout: float | None = None) -> list[str]:
+        return list(self.model_versions(timeout))
+
+    def model_versions(self, timeout: float | None = None) -> dict[str, list[str]]:
+        """The versions that each endpoint serves, in rising order."""
         deadline = Deadline(timeout)
 
-        def listed() -> list[str]:
-            return [name for name in self._protocol.loaded_models(deadline.left()) if name != CONTROL_MODEL]
+        def listed() -> dict[str, list[str]]:
+            loaded = self._protocol.loaded_versions(deadline.left())
+            return {name: versions for name, versions in loaded.items() if not name.startswith(HIDDEN_PREFIX)}
 
         for _ in range(_LIST_RETRIES):
             # Triton fails the whole call when a model goes while it gathers them.
             with contextlib.suppress(errors.RequestRejectedError):
                 return listed()
         return listed()
+
+    def model_ready(self, model: str, version: str, timeout: float | None = None) -> bool:
+        deadline = Deadline(timeout)
+        return self._protocol.model_ready(model, version, deadline.left()) or bool(
+            version and self._protocol.model_ready(endpoint_apart(model, version), version, deadline.left())
+        )
+
+    def statuses(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
+        """By name, any of `error`, `warnings`, `chosen` and `next`. It includes what failed to load."""
+        try:
+            return dict(self._question("statuses", timeout) or {})
+        except errors.RequestRejectedError:  # A supervisor of 0.1.0.
+            return {}
 
     def has_hardware(self, name: str, count: int, timeout: float | None = None) -> bool:
         return bool(self._question("has_hardware", timeout, name=name, count=int(count)))
@@ -76,18 +126,19 @@ class Control:
         deadline = Deadline(timeout)
         if send := self._supervisor(deadline):
             return ask(send, "load_error", {"name": name}, deadline)
+        return self._absence_in_plain_triton(name, deadline).cause
+
+    def absence(self, name: str, timeout: float | None = None, version: str = "") -> Absence:
+        """For a caller who did not find a model. It answers at once, or raises ConnectionError."""
+        deadline = Deadline(timeout)
+        if (send := self._supervisor(deadline, is_patient=False)) is None:
+            return self._absence_in_plain_triton(name, deadline)
         try:
-            index = self._protocol.repository_index(deadline.left())
-        except (errors.ConnectionError, errors.TimeoutError):
-            raise
-        except errors.BadStatus:  # The index may be locked.
-            return None
-        rows = [row for row in index if row["name"] == name]
-        if any(row.get("state") != wording.UNAVAILABLE for row in rows):
-            return None
-        return next(
-            (row["reason"] for row in rows if row.get("reason") not in (None, wording.UNLOADED)), None
-        )
+            return Absence(**ask(send, "absence", {"name": name, "version": version}, deadline))
+        except errors.ModelNotFoundError:  # The control model itself is on its way.
+            return Absence(True, None)
+        except errors.RequestRejectedError:  # A supervisor of 0.1.0.
+            return Absence(False, ask(send, "load_error", {"name": name}, deadline))
 
     def runs_worker(self, name: str, timeout: float | None = None) -> bool | None:
         """Whether the model is run by one of our workers. None if there is no supervisor to say."""
@@ -107,10 +158,12 @@ class Control:
         send = self._supervisor(deadline)
         return ask(send, operation, arguments, deadline) if send else None
 
-    def _load(self, operation: str, name: str, parameters: Parameters, deadline: Deadline) -> str:
+    def _load(
+        self, operation: str, name: str, parameters: Parameters, deadline: Deadline, **wish: Any
+    ) -> str:
         send = self._supervisor(deadline)
         if send is None:
-            return self._load_in_plain_triton(name, parameters, deadline)
+            return self._load_in_plain_triton(name, parameters, deadline, **wish)
         parameters = dict(parameters)
         if server := server_at(self._protocol.address):
             for key in parameters.keys() & _FILE_PARAMETERS:
@@ -120,12 +173,21 @@ class Control:
                         server.grant(path)
                     if operation == "worker_load":  # This script may have changed its directory.
                         parameters[key] = os.path.abspath(os.path.expandvars(str(parameters[key])))
-        return str(ask(send, operation, {"name": name, "parameters": parameters}, deadline))
+        return str(ask(send, operation, {"name": name, "parameters": parameters, **wish}, deadline))
 
-    def _load_in_plain_triton(self, name: str, parameters: Mapping[str, Any], deadline: Deadline) -> str:
+    def _load_in_plain_triton(
+        self,
+        name: str,
+        parameters: Mapping[str, Any],
+        deadline: Deadline,
+        version: str = "",
+        switch: bool = False,
+    ) -> str:
+        if switch:
+            raise errors.RequestRejectedError(f"{_NO_SUPERVISOR}, so only a version_policy chooses a version")
         if dict(parameters) not in ({}, {"share": True}):
             raise errors.RequestRejectedError(
-                "this Triton has no amdinfer supervisor, so a load takes no parameters; put them in the "
+                f"{_NO_SUPERVISOR}, so a load takes no parameters; put them in the "
                 "model's config, or start the server with amdinfer-triton's tritonserver command"
             )
         try:
@@ -140,26 +202,43 @@ class Control:
                     "this Triton takes no loads; start it with --model-control-mode=explicit"
                 ) from error
             raise
+        if version and not self._protocol.model_ready(name, version, deadline.left()):
+            raise errors.ModelNotFoundError(
+                f"'{name}' is loaded, but its version_policy leaves out {version}"
+            )
         return name
 
-    def _supervisor(self, deadline: Deadline) -> Send | None:
+    def _absence_in_plain_triton(self, name: str, deadline: Deadline) -> Absence:
+        try:
+            index = self._protocol.repository_index(deadline.left())
+        except (errors.ConnectionError, errors.TimeoutError):
+            raise
+        except errors.BadStatus:  # The index may be locked.
+            return Absence(False, None)
+        rows = [row for row in index if row["name"] == name]
+        if any(row.get("state") != wording.UNAVAILABLE for row in rows):
+            return Absence(any(row.get("state") == wording.LOADING for row in rows), None)
+        reasons = (row["reason"] for row in rows if row.get("reason") not in (None, wording.UNLOADED))
+        return Absence(False, next(reasons, None))
+
+    def _supervisor(self, deadline: Deadline, is_patient: bool = True) -> Send | None:
         """How to reach the supervisor, if there is one."""
         name = self._protocol.server_metadata(deadline.left()).get("name")
         if name == _SERVER_NAME and (server := server_at(self._protocol.address)):
             return server.send
         if name == _SERVER_NAME or self._protocol.model_ready(CONTROL_MODEL, "", deadline.left()):
-            return self._relay
+            return partial(self._relay, _COMEBACK_SECONDS if is_patient else 0)
         return None
 
-    def _relay(self, message: bytes, timeout: float | None) -> bytes:
+    def _relay(self, patience: float, message: bytes, timeout: float | None) -> bytes:
         """A message carries a ticket, so it is safe to resend while the control model or Triton restarts."""
         call = Call(CONTROL_MODEL, {"request_text": np.frombuffer(message, np.uint8)})
-        deadline, give_up = Deadline(timeout), time.monotonic() + _COMEBACK_SECONDS
+        deadline, give_up = Deadline(timeout), time.monotonic() + patience
         while True:
             try:
                 return np.asarray(self._protocol.infer(call, deadline.left())["reply_text"]).tobytes()
             except (errors.ModelNotFoundError, errors.ConnectionError):
-                if time.monotonic() > give_up:
+                if time.monotonic() >= give_up:
                     raise
                 time.sleep(0.05)
 

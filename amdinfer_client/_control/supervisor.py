@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._control.tickets import Deadline, ask
+from amdinfer_client._control.tickets import ask
+from amdinfer_client._limits import Deadline
 from shm import forks
 
 # `-m` would put the script's folder on the path, where a file such as grpc.py would hide a library.

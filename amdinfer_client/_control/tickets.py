@@ -9,25 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from amdinfer_client import _errors as errors
+from amdinfer_client._limits import Deadline
 
 _ERRORS = {"invalid": errors.RequestRejectedError, "not_found": errors.ModelNotFoundError}
-
-
-class Deadline:
-    def __init__(self, timeout: float | None) -> None:
-        self._timeout = timeout
-        self._start = time.monotonic()
-
-    def left(self) -> float | None:
-        """Seconds left, or None for no limit. Raises TimeoutError when there are none."""
-        if self._timeout is None:
-            return None
-        if (left := self._start + self._timeout - time.monotonic()) <= 0:
-            raise errors.TimeoutError(
-                f"the server did not finish within {self._timeout:g} s and may still be working; "
-                "pass a longer timeout"
-            )
-        return left
 
 
 def ask(

@@ -88,9 +88,14 @@ class Protocol(ABC):
         """The config as JSON, with the field names of config.pbtxt. Empty fields may be missing."""
         return _checked(self._ask("ModelConfig", timeout, name=model, version=version).get("config"), _CONFIG)
 
-    def loaded_models(self, timeout: float | None) -> list[str]:
+    def loaded_versions(self, timeout: float | None) -> dict[str, list[str]]:
         """From the statistics call, which unlike the index lists every model and is never locked."""
-        return _names(self._ask("ModelStatistics", timeout).get("model_stats", []))
+        loaded: dict[str, list[str]] = {}
+        for row in _checked(self._ask("ModelStatistics", timeout).get("model_stats", []), _NAMED):
+            loaded.setdefault(row["name"], []).append(str(row.get("version", "")))
+        return {
+            name: sorted(versions, key=lambda text: (len(text), text)) for name, versions in loaded.items()
+        }
 
     def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
         return _checked(self._ask("RepositoryIndex", timeout).get("models", []), _NAMED)

@@ -58,7 +58,7 @@ STUB_DIED_LOADING = _starts(
 NOT_IN_REPOSITORY = _starts(r"failed to load '[^']*', failed to poll from model repository")
 LOADS_REFUSED = _starts(r"explicit model load / unload is not allowed if polling is enabled")
 NO_MODEL_FILE = _anywhere("was not found", "has no model file", "model file not found")
-READY, UNAVAILABLE, UNLOADED = "READY", "UNAVAILABLE", "unloaded"
+LOADING, READY, UNAVAILABLE, UNLOADED = "LOADING", "READY", "UNAVAILABLE", "unloaded"
 
 # Lines of its log. A group holds the cause.
 LOG_LINE = _starts(r"[IWE]\d{4} \d\d:")

@@ -35,6 +35,8 @@ class Request(Deadline):
     """Why this request alone cannot use shared memory."""
     packed: Any = None
     """Kept between attempts, so that the worker is offered the regions that it has begun to fetch."""
+    asked_key: tuple[str, str] | None = None
+    """The caller's model and version, if `key` has become that version's own endpoint."""
     misses = waits = lost_runs = 0
     _checked_for: Signature | None = None
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._control.operations import Control
+from amdinfer_client._control.operations import Control, endpoint_apart
 from amdinfer_client._protocols.base import Protocol
 from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.route import Route
@@ -83,6 +83,9 @@ class Router:
         return self.run(request, attempt)
 
     def route(self, request: Request) -> Route:
+        model, version = request.key
+        if version and request.key not in self._routes and self._runs_apart(request):
+            request.asked_key, request.key = request.key, (endpoint_apart(model, version), version)
         return self._routes.get(request.key) or self._keep(self._read(request, self._config(request)))
 
     def forget(self, model: str) -> None:
@@ -115,12 +118,25 @@ class Router:
             self._drop(route)
             if isinstance(error, NotOurs) and self._config(request) == route.signature.config:
                 self._keep(replace(route.signature, has_worker=False))
-            return isinstance(error, Stale) and request.misses <= _MISSES
+            # A version may have moved to or from an endpoint of its own.
+            may_have_moved = isinstance(error, errors.ModelNotFoundError) and bool(request.key[1])
+            request.key = request.asked_key or request.key
+            return (may_have_moved or isinstance(error, Stale)) and request.misses <= _MISSES
         refused = isinstance(error, errors.RequestRejectedError | errors.TransportError)
         if getattr(error, "model_may_differ", refused) and request.misses <= _MISSES:
             # If the model is still called in the same way, it was the model itself that refused.
             return self._refresh(route, request, thorough=True).manner != route.signature.manner
         return False
+
+    def _runs_apart(self, request: Request) -> bool:
+        model, version = request.key
+        if not (isinstance(model, str) and isinstance(version, str)):
+            return False
+        if (endpoint_apart(model, version), version) in self._routes:
+            return True
+        with asking():
+            ready = partial(self._protocol.model_ready, version=version, timeout=request.left())
+            return not ready(model) and ready(endpoint_apart(model, version))
 
     def _refresh(self, route: Route, request: Request, thorough: bool) -> Signature:
         """The same config may hide another `model.py`, which only a `thorough` look can tell."""

@@ -50,10 +50,24 @@ def tensor_lines(model: dict[str, Any]) -> list[str]:
 def model_text(model: dict[str, Any]) -> str:
     """`model` is what `served.describe` gives."""
     facts = ["ready" if model["ready"] else "NOT READY", model["backend"]]
+    if versions := model["versions"]:
+        chosen = " (chosen with --version)" if model["chosen"] else ""
+        facts.append(f"version{'s' * (len(versions) > 1)} {' and '.join(versions)}{chosen}")
+    if model["next"]:
+        facts.append(f"then {model['next']}")
     if model["instances"] > 1:
         facts.append(f"{model['instances']} instances")
     if model["max_batch_size"]:
         facts.append(f"batches of up to {model['max_batch_size']}")
     if model["streaming"]:
         facts.append("streaming")
-    return "\n".join([f"{model['name']}: {', '.join(facts)}", *tensor_lines(model)])
+    warnings = (f"  warning: {_indented(warning)}" for warning in model["warnings"])
+    return "\n".join([f"{model['name']}: {', '.join(facts)}", *tensor_lines(model), *warnings])
+
+
+def failure_text(failure: dict[str, str]) -> str:
+    return f"{failure['name']}: NOT LOADED\n  error: {_indented(failure['error'])}"
+
+
+def _indented(text: str) -> str:
+    return text.replace("\n", "\n    ")

@@ -31,15 +31,42 @@ def not_loaded(model: str, loaded: list[str]) -> NotFound:
     )
 
 
+class Catalogue:
+    """What a server has loaded, and what it has failed to."""
+
+    def __init__(self, client: Client) -> None:
+        admin = Admin(client)
+        self._client = client
+        self.versions = admin.control.model_versions(admin.timeout)
+        self._statuses = admin.control.statuses(admin.timeout)
+
+    def failed(self) -> list[dict[str, str]]:
+        return [
+            {"name": name, "error": status["error"]}
+            for name, status in sorted(self._statuses.items())
+            if status["error"] and name not in self.versions
+        ]
+
+    def describe(self, model: str) -> dict[str, Any]:
+        signature, status = signature_of(self._client, model), self._statuses.get(model, {})
+        warnings = status.get("warnings", [])
+        if status.get("error"):
+            warnings = [*warnings, f"its last load failed, and changed nothing: {status['error']}"]
+        return {
+            "name": model,
+            "ready": self._client.modelReady(model),
+            "versions": self.versions.get(model, []),
+            "chosen": status.get("chosen", False),
+            "backend": signature.backend or signature.platform,
+            "next": status.get("next") or None,
+            "instances": signature.instances,
+            "max_batch_size": signature.max_batch_size,
+            "streaming": signature.streaming,
+            "inputs": [tensor_json(tensor) for tensor in signature.inputs],
+            "outputs": [tensor_json(tensor) for tensor in signature.outputs],
+            "warnings": warnings,
+        }
+
+
 def describe(client: Client, model: str) -> dict[str, Any]:
-    signature = signature_of(client, model)
-    return {
-        "name": model,
-        "ready": client.modelReady(model),
-        "backend": signature.backend or signature.platform,
-        "instances": signature.instances,
-        "max_batch_size": signature.max_batch_size,
-        "streaming": signature.streaming,
-        "inputs": [tensor_json(tensor) for tensor in signature.inputs],
-        "outputs": [tensor_json(tensor) for tensor in signature.outputs],
-    }
+    return Catalogue(client).describe(model)

@@ -1,9 +1,12 @@
-"""amdinfer's own config.pbtxt, which shares only its file name and its syntax with Triton's."""
+"""What amdinfer's configs ask for. Its config.pbtxt shares only its name and its syntax with Triton's."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
@@ -15,8 +18,9 @@ PLATFORMS = {
     "onnx_onnxv1": ("migraphx", ".onnx"),
     "migraphx_mxr": ("migraphx", ".mxr"),
     "vitis_xmodel": ("xmodel", ".xmodel"),
+    "amdinfer_cpp": ("cplusplus", ".so"),
 }
-"""The worker for each platform, and the suffix of its `saved_model` file."""
+"""The worker for each platform, and the suffix of its model file."""
 
 _SCHEMA = """
 name: "amdinfer_config.proto"
@@ -51,6 +55,24 @@ message_type {
 """
 
 
+class StepTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    id: str = ""
+
+
+class Step(NamedTuple):
+    """One model of a config."""
+
+    name: str
+    platform: str
+    file: str
+    """Empty if it is the one in the version folder."""
+    inputs: tuple[StepTensor, ...]
+    outputs: tuple[StepTensor, ...]
+    parameters: tuple[tuple[str, object], ...] = ()
+
+
 @cache
 def _config_class() -> Any:
     pool = descriptor_pool.DescriptorPool()
@@ -74,28 +96,54 @@ def platform_of(config: Any) -> str:
     return str(config.platform).strip().lower()
 
 
-def load_parameters(config: Any) -> dict[str, object]:
-    """What a parsed config asks for, as the parameters of a load. They include `worker` and `model`."""
-    if platform_of(config) not in PLATFORMS:
-        raise InvalidRequest(
-            f"the platform {config.platform!r} is unknown; use one of {', '.join(PLATFORMS)}"
-        )
-    worker, suffix = PLATFORMS[platform_of(config)]
-    parameters: dict[str, object] = {"worker": worker, "model": f"saved_model{suffix}"}
-    # Other model files describe their own tensors, and published configs get those wrong.
-    if worker == "tfzendnn":
-        parameters |= _tensorflow_parameters(config)
+def step_of(config: Any, name: str) -> Step:
+    """From a parsed config.pbtxt."""
+    inputs, outputs = (
+        tuple(StepTensor(tensor.name, tuple(tensor.shape)) for tensor in tensors)
+        for tensors in (config.inputs, config.outputs)
+    )
+    parameters = []
     for parameter in config.parameters:
         if (choice := parameter.value.WhichOneof("choice")) is None:
             raise InvalidRequest(
                 f"the parameter {parameter.key!r} has no value; "
                 "give it a bool_param, int64_param, string_param or double_param"
             )
-        parameters[parameter.key] = getattr(parameter.value, choice)
+        parameters.append((parameter.key, getattr(parameter.value, choice)))
+    return Step(name, config.platform, "", inputs, outputs, tuple(parameters))
+
+
+def load_parameters(step: Step, version_folder: Path, asked: Mapping[str, str]) -> dict[str, object]:
+    """The parameters of its load, among them `worker` and `model`. Those that were `asked` for win."""
+    if platform_of(step) not in PLATFORMS:
+        raise InvalidRequest(f"the platform {step.platform!r} is unknown; use one of {', '.join(PLATFORMS)}")
+    worker, suffix = PLATFORMS[platform_of(step)]
+    # Other model files describe their own tensors, and published configs get those wrong.
+    from_tensors = _tensorflow_parameters(step) if worker == "tfzendnn" else {}
+    parameters: dict[str, object] = {"worker": worker, **from_tensors, **dict(step.parameters), **asked}
+    if "model" not in parameters:
+        parameters["model"] = step.file or _model_file(version_folder, suffix)
     return parameters
 
 
-def _tensorflow_parameters(config: Any) -> dict[str, object]:
+def _model_file(version_folder: Path, suffix: str) -> str:
+    """amdinfer 0.4 takes the first file that it meets, which only a folder of one makes certain."""
+    files = [file.name for file in sorted(version_folder.glob("[!.]*")) if os.path.isfile(file)]
+    usual, candidates = f"saved_model{suffix}", [name for name in files if name.lower().endswith(suffix)]
+    # A worker also looks beside the config, and for the same name with another suffix.
+    has_namesake = not candidates and any(name.startswith("saved_model.") for name in files)
+    if not files or usual in files or has_namesake or os.path.isfile(version_folder.parent / usual):
+        return usual
+    candidates = candidates or files
+    if len(candidates) > 1:
+        raise InvalidRequest(
+            f"any of {', '.join(candidates[:8])} in {version_folder} could be the model; "
+            f"keep one, or name it saved_model{suffix}"
+        )
+    return candidates[0]
+
+
+def _tensorflow_parameters(config: Step) -> dict[str, object]:
     if len(config.inputs) > 1 or len(config.outputs) > 1:
         raise InvalidRequest("a tensorflow_graphdef model takes one input and gives one output")
     parameters: dict[str, object] = {}

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from amdinfer_server.errors import NotFound
+import webencodings
+
+from amdinfer_server.errors import NoSuchModel
+from amdinfer_server.repository.dialect import PLATFORMS
+from amdinfer_server.repository.versions import versions_in
 
 CONFIG = "config.pbtxt"
+MAX_CONFIG_BYTES = 1 << 20
+NOT_THE_MODELS = ("__pycache__", ".git")
 Fingerprint = frozenset[tuple[str, int, int]]
+_ANY_PLATFORM = re.compile(r"""\bplatform["']?\s*[:=]|\[\[\s*models\s*\]\]""")
+_AMDINFER_PLATFORM = re.compile(rf"""\bplatform["']?\s*[:=]\s*["'](?i:{"|".join(PLATFORMS)})""")
 
 
 def is_remote(repository: str) -> bool:
@@ -25,14 +34,24 @@ def entries(folder: Path) -> list[Path]:
         return []
 
 
-def config_file(folder: Path) -> Path | None:
-    # The sort puts the lower-case spelling last.
-    found = [entry for entry in entries(folder) if entry.name.lower() == CONFIG and os.path.isfile(entry)]
-    return found[-1] if found else None
-
-
-def versions(folder: Path) -> list[Path]:
-    return [entry for entry in entries(folder) if entry.name.isdecimal() and os.path.isdir(entry)]
+def config_file(folder: Path, config_name: str = "") -> Path | None:
+    """As in amdinfer 0.4, its config may have any name, and TOML comes first."""
+    if config_name and os.path.isfile(named := folder / "configs" / f"{config_name}.pbtxt"):
+        return named
+    # Reversed, so that the lower-case spelling comes first.
+    files = [file for file in reversed(entries(folder)) if file.suffix.lower() in (".toml", ".pbtxt")]
+    files = [file for file in files if os.path.isfile(file) and not file.name.startswith(".")]
+    usual = next((file for file in files if file.name.lower() == CONFIG), None)
+    if len(files) == bool(usual):
+        return usual
+    # A model that is complete without such a file may keep settings of its own in it.
+    bare = _bare_files(folder)
+    sign = _AMDINFER_PLATFORM if usual or "model.py" in bare else _ANY_PLATFORM
+    others = [file for file in files if file.name.lower() != CONFIG and _mentions(file, sign)]
+    if not (others or usual or bare):
+        others = [file for file in files if file.stem.lower() == "config"]
+    others.sort(key=lambda file: (file.suffix.lower() != ".toml", file.stem.lower() != "config"))
+    return others[0] if others and (not usual or others[0].suffix.lower() == ".toml") else usual
 
 
 def list_models(repositories: Iterable[str]) -> list[Path]:
@@ -44,7 +63,7 @@ def list_models(repositories: Iterable[str]) -> list[Path]:
 def near_misses(repositories: Iterable[str]) -> list[Path]:
     """Folders that look meant for a model, but that are not laid out as one."""
     others = (entry for entry in _candidates(repositories) if not _model_in(entry))
-    return [folder for folder in others if versions(folder) or any(folder.glob("*.onnx"))]
+    return [folder for folder in others if versions_in(folder) or any(folder.glob("*.onnx"))]
 
 
 def find_model(repositories: list[str], name: str) -> Path:
@@ -54,14 +73,16 @@ def find_model(repositories: list[str], name: str) -> Path:
         if folder := _model_in(entry):
             return folder
     where = ", ".join(repositories) or "any repository"
-    raise NotFound(f"there is no model '{name}' in {where}; it needs {name}/{CONFIG} or {name}/1/model.onnx")
+    raise NoSuchModel(
+        f"there is no model '{name}' in {where}; it needs {name}/{CONFIG} or {name}/1/model.onnx"
+    )
 
 
 def fingerprint_of(folder: Path) -> Fingerprint:
     """Changes when the model does. Unlike Triton's own test, it ignores the bytecode that a load writes."""
     found, visited = set(), set()
     for parent, children, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited or os.path.basename(parent) == "__pycache__":
+        if (real := os.path.realpath(parent)) in visited or os.path.basename(parent) in NOT_THE_MODELS:
             children.clear()
             continue
         visited.add(real)
@@ -75,6 +96,20 @@ def fingerprint_of(folder: Path) -> Fingerprint:
     return frozenset(found)
 
 
+def _mentions(file: Path, sign: re.Pattern[str]) -> bool:
+    try:
+        with file.open("rb") as stream:
+            return bool(sign.search(webencodings.decode(stream.read(MAX_CONFIG_BYTES), "utf-8")[0]))
+    except OSError:
+        return False
+
+
+def _bare_files(folder: Path) -> set[str]:
+    """Such as model.onnx, which Triton serves with no config."""
+    files = (file for version in versions_in(folder) for file in entries(folder / str(version)))
+    return {file.name for file in files if file.stem == "model"}
+
+
 def _candidates(repositories: Iterable[str]) -> list[Path]:
     local = (Path(repository) for repository in repositories if not is_remote(repository))
     return [entry for folder in local for entry in entries(folder) if not entry.name.startswith(".")]
@@ -83,7 +118,6 @@ def _candidates(repositories: Iterable[str]) -> list[Path]:
 def _model_in(entry: Path) -> Path | None:
     # amdinfer also takes NAME/NAME, which is what KServe's downloads look like.
     for folder in (entry, entry / entry.name):
-        files = (file for version in versions(folder) for file in entries(version))
-        if config_file(folder) or any(file.stem == "model" for file in files):
+        if config_file(folder) or _bare_files(folder):
             return folder
     return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from amdinfer_server.repository.folders import Fingerprint, config_file, fingerprint_of, list_models
+from amdinfer_server.repository.versions import versions_in
 
 QUIET_SECONDS = 1.0
 
@@ -19,7 +20,8 @@ class _Watched:
     fingerprint: Fingerprint = frozenset()
     since: float = 0.0
     reported: Fingerprint | None = None
-    is_loaded: bool = False
+    loaded_versions: tuple[int, ...] | None = None
+    """The version folders that it had at its last good load."""
 
 
 @dataclass
@@ -50,14 +52,16 @@ class Monitor:
         for folder, has_config in present.items():
             watched = self._watched.setdefault(folder, _Watched(has_config))
             watched.had_config = has_config
-            if (self._follow_edits or not watched.is_loaded) and _has_come_to_rest(folder, watched, now):
+            is_due = self._follow_edits or versions_in(folder) != watched.loaded_versions
+            if is_due and _has_come_to_rest(folder, watched, now):
                 watched.reported = watched.fingerprint
                 changes.whole.append(folder)
         return changes
 
-    def mark_loaded(self, folder: Path) -> None:
+    def mark_loaded(self, folder: Path, versions: tuple[int, ...]) -> None:
+        """From now on only a version that comes or goes is a change, unless edits are followed."""
         if watched := self._watched.get(folder):
-            watched.is_loaded = True
+            watched.loaded_versions = versions
 
 
 def _has_come_to_rest(folder: Path, watched: _Watched, now: float) -> bool:

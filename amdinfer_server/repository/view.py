@@ -1,77 +1,84 @@
-"""The one local repository that Triton sees: a private folder with an entry for each endpoint.
+"""The one local repository that Triton sees: a private folder with a link for each endpoint.
 
-Entries link to the operator's files. So those are never rewritten, their paths never reach Triton's shell
-line, and one bad folder cannot stop the others from loading.
+So the operator's files are never rewritten, their paths never reach Triton's shell line, and one bad folder
+cannot stop the others from loading.
 """
 
 from __future__ import annotations
 
-import os
-import shutil
+import itertools
+import re
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
-from amdinfer_server.repository.folders import CONFIG, entries
+from amdinfer_server.errors import ServerError
+from amdinfer_server.repository.entries import Entry
 from amdinfer_server.repository.recipes import Recipe
-
-_EDIT_MARK = ".amdinfer-edited"
 
 
 class View:
-    def __init__(self, path: Path) -> None:
+    """Safe to share between threads."""
+
+    def __init__(self, path: Path, copy_limit: int, stays_live: bool = False) -> None:
+        """`stays_live` is for an operator who loads edited files through Triton's own API."""
         self.path = path
-        self._fingerprints: dict[str, int] = {}
+        self.copies = path.with_name("copies")
+        self._copy_limit = copy_limit
+        self._stays_live = stays_live
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._shown: dict[str, tuple[Entry, Recipe, int]] = {}
         path.mkdir()
+        self.copies.mkdir()
 
-    def put(self, name: str, recipe: Recipe, instances: int) -> None:
-        """Make the entry right, touching nothing that is: Triton reloads a model whose files seem changed."""
-        entry = self.path / name
-        config = recipe.config_text(name, instances)
-        is_edited = self._fingerprints.setdefault(name, recipe.fingerprint) != recipe.fingerprint
-        self._fingerprints[name] = recipe.fingerprint
-        if config is None:
-            if recipe.folder is None or (_links_to(entry, recipe.folder) and not is_edited):
-                return
-            if not os.path.lexists(entry):
-                entry.symlink_to(recipe.folder)
-                return
-            # Triton sees a change only in a newer file, which a return to the folder's own would not bring.
-            config = recipe.text
-        if entry.is_symlink():
-            entry.unlink()
-        entry.mkdir(exist_ok=True)
-        links = _links(recipe)
-        for old in entries(entry):
-            if old.is_symlink() and not _links_to(old, links.get(old.name)):
-                old.unlink()
-        for link, target in links.items():
-            if not (entry / link).exists():
-                (entry / link).symlink_to(target)
-        if recipe.worker and "1" not in links:
-            (entry / "1").mkdir(exist_ok=True)
-        file = entry / CONFIG
-        if not file.exists() or file.read_bytes() != config.encode():
-            file.write_bytes(config.encode())
-        if is_edited:  # The same holds for a model that was rolled back to an older file.
-            (entry / _EDIT_MARK).touch()
+    def make(self, recipe: Recipe, is_first: bool) -> Entry:
+        """Copy the recipe's files as they are now."""
+        return Entry(self._new_root(), recipe, self._copy_limit, is_first, self._stays_live)
 
-    def holds(self, name: str) -> bool:
-        return (self.path / name).exists()
+    def show(self, name: str, entry: Entry, recipe: Recipe, instances: int) -> None:
+        if recipe.is_remote:
+            return
+        with self._lock:
+            draft = self.copies / "draft"
+            draft.symlink_to(entry.arrange(name, recipe, instances))
+            draft.replace(self.path / name)
+            self._shown[name] = entry, recipe, instances
+
+    def offer(self, name: str, read: Callable[[], Recipe]) -> None:
+        """Show a folder that is not loaded, with no copy."""
+        with self._lock:
+            if not (self.path / name).exists():
+                recipe = read()
+                self.show(name, Entry(self._new_root(), recipe, 0, True, True), recipe, 1)
+
+    def secure(self, name: str, may_have_grown: bool = False) -> bool:
+        """See that Triton's next load of `name` gets the files that it was loaded from. True if it had to."""
+        shown = self._shown.get(name)
+        is_edited = bool(shown and shown[0].leave_if_edited(may_have_grown))
+        with self._lock:
+            if is_edited and name in self._shown:
+                self.show(name, *self._shown[name])
+            elif shown:
+                shown[0].drop_dead_links()
+        return is_edited
 
     def remove(self, name: str) -> None:
-        self._fingerprints.pop(name, None)
-        entry = self.path / name
-        if entry.is_symlink():
-            entry.unlink()
-        else:
-            shutil.rmtree(entry, ignore_errors=True)
+        with self._lock:
+            self._shown.pop(name, None)
+            (self.path / name).unlink(missing_ok=True)
 
+    def in_users_terms(self, error: ServerError) -> ServerError:
+        """The same error, with the operator's paths in place of ours."""
+        text = str(error)
+        for name, (entry, recipe, _) in list(self._shown.items()):
+            if recipe.folder:
+                ours = "|".join(re.escape(str(path)) for path in (self.path / name, *entry.folders))
+                theirs = str(recipe.folder).replace("\\", r"\\")
+                text = re.sub(rf"(?:{ours})(?![\w.-]*\w)", theirs, text)
+        return type(error)(text.replace(f"{self.path}/", ""))
 
-def _links(recipe: Recipe) -> dict[str, Path]:
-    files = [file for file in entries(recipe.folder) if file.exists()] if recipe.folder else []
-    if recipe.worker:  # amdinfer serves version 1 only.
-        files = [file for file in files if file.name == "1" or not file.name.isdecimal()]
-    return {file.name: file for file in files if file.name.lower() != CONFIG}
-
-
-def _links_to(entry: Path, target: Path | None) -> bool:
-    return entry.is_symlink() and entry.readlink() == target
+    def _new_root(self) -> Path:
+        root = self.copies / str(next(self._numbers))
+        root.mkdir()
+        return root

@@ -1,38 +1,23 @@
-"""The endpoint table: amdinfer's naming, sharing and unloading, on Triton's repository API."""
+"""Keeps Triton in step with the table of endpoints. A load that fails changes nothing."""
 
 from __future__ import annotations
 
-import collections
-import itertools
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import InvalidRequest, ServerError
+from amdinfer_server.repository.entries import Entry
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.view import View
+from amdinfer_server.supervisor.caching import CacheOwners, uses_cache
+from amdinfer_server.supervisor.failures import Failures
+from amdinfer_server.supervisor.instances import Instances, retire
 from amdinfer_server.supervisor.session import Session, TritonGone
-from amdinfer_worker.running.pulse import read_pulses
-
-_REMEMBERED_ERRORS = 256
-
-
-@dataclass(eq=False)
-class Endpoint:
-    name: str
-    recipe: Recipe
-    instances: int = 0
-    """One for the first load, and one more for each with `share` off. 0 until the first has ended."""
-    wanted: int = 1
-    """What `instances` will be if the load under way succeeds."""
-    is_removed: bool = False
-    runs_worker: bool = False
-    error: ServerError | None = None
-    """Why its first load failed, for the callers that waited on it."""
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    """Held across a call to Triton, so that a slow load holds up only its own endpoint."""
+from amdinfer_server.supervisor.table import Endpoint as Endpoint
+from amdinfer_server.supervisor.table import Table
 
 
 class Endpoints:
@@ -41,198 +26,244 @@ class Endpoints:
     def __init__(
         self, view: View, pulses: Path, session: Callable[[Session | None], Session], limit: int
     ) -> None:
+        self.failures = Failures()
+        self.instances = Instances(pulses)
         self._view = view
-        self._pulses = pulses
         self._session = session
-        self._limit = limit
-        self._lock = threading.Lock()
-        self._table: dict[str, Endpoint] = {}
-        self._next_number: dict[str, int] = {}
-        self._errors: collections.OrderedDict[str, str] = collections.OrderedDict()
-        self._loading: set[Endpoint] = set()
-
-    def get(self, name: str) -> Endpoint | None:
-        return self._table.get(name)
+        self._table = Table(limit)
+        self._cache = CacheOwners()
+        self.get, self.find = self._table.get, self._table.find
 
     def loaded(self) -> list[Endpoint]:
-        with self._lock:
-            return [endpoint for endpoint in self._table.values() if endpoint.instances]
+        return [endpoint for endpoint in self._table.all() if endpoint.instances]
 
     def loading(self) -> list[Endpoint]:
-        with self._lock:
-            return list(self._loading)
+        return [endpoint for endpoint in self._table.all() if endpoint.is_loading]
 
     def made_from(self, folder: Path) -> list[Endpoint]:
-        with self._lock:
-            return [endpoint for endpoint in self._table.values() if endpoint.recipe.folder == folder]
+        return [endpoint for endpoint in self._table.all() if endpoint.recipe.folder == folder]
+
+    def users_of(self, name: str) -> list[Endpoint]:
+        """The ensembles and chains that have it as a step."""
+        return [endpoint for endpoint in self.loaded() if endpoint.recipe.uses(name)]
+
+    def steps_of(self, recipe: Recipe) -> set[str]:
+        """The names of its steps, and of theirs."""
+        found: set[str] = set()
+        pending = [recipe]
+        while pending:
+            new = {name for name, _ in pending.pop().steps} - found
+            pending += [endpoint.recipe for endpoint in map(self.get, new) if endpoint]
+            found |= new
+        return found
 
     def enrol(self, recipe: Recipe) -> Endpoint:
         """Add an endpoint for Triton to load as it starts."""
-        endpoint = self._reserve(recipe)
-        self._view.put(endpoint.name, recipe, 1)
-        endpoint.instances = 1
+        endpoint = self._table.reserve(recipe)
+        if not endpoint.instances:
+            try:
+                endpoint.entry = self._view.make(recipe, is_first=True)
+                self._view.show(endpoint.name, endpoint.entry, recipe, 1)
+            except ServerError:
+                self.forget(endpoint)
+                raise
+            endpoint.instances = 1
+            self._cache.keep(self._cache.check(endpoint.name, recipe, self._step_recipes(recipe))[1])
         return endpoint
 
-    def load(self, recipe: Recipe, share: bool = True) -> str:
+    @contextlib.contextmanager
+    def holding(self, recipe: Recipe) -> Iterator[Endpoint]:
+        """The recipe's endpoint, locked. A new one is dropped again if the block fails before loading it."""
         while True:
-            endpoint = self._reserve(recipe)
+            endpoint = self._table.reserve(recipe)
             with endpoint.lock:
-                if endpoint.error:
+                if endpoint.error and endpoint.recipe == recipe:
                     raise endpoint.error
                 if endpoint.is_removed:
                     continue
-                if not endpoint.instances:
-                    self._first_load(endpoint)
-                elif not share:
-                    self.resize(endpoint, endpoint.instances + 1)
-                elif recipe == endpoint.recipe and recipe.fingerprint != endpoint.recipe.fingerprint:
-                    # As in Triton, loading a folder again picks up what has changed in it.
-                    self.resize(endpoint, endpoint.instances, recipe)
-                return endpoint.name
+                try:
+                    yield endpoint
+                except Exception as error:
+                    if endpoint.instances or endpoint.is_removed:
+                        raise
+                    endpoint.error = error if isinstance(error, ServerError) else ServerError(str(error))
+                    self.forget(endpoint)
+                    raise endpoint.error from None
+                return
 
-    def unload(self, name: str) -> bool:
-        """Take one instance away. False if there is no such endpoint."""
-        endpoint = self._table.get(name) or next(
-            (endpoint for endpoint in self.loaded() if endpoint.name.lower() == name.lower()), None
-        )
-        if endpoint is None:
+    def deploy(self, endpoint: Endpoint, recipe: Recipe, share: bool = True) -> None:
+        """Bring a held endpoint to `recipe`. Loading a folder again picks up what has changed in it."""
+        before = endpoint.recipe
+        if recipe.folder != before.folder and not endpoint.is_hidden:  # It is a worker's, by another name.
+            recipe = before
+        recipe, claims = self._cache.check(endpoint.name, recipe, self._step_recipes(recipe))
+        recipe = replace(recipe, asked=before.asked)
+        instances = 1 if recipe.parts or not endpoint.instances else endpoint.instances + (not share)
+        if recipe != before or instances != endpoint.instances or not self._is_served(endpoint):
+            self.resize(endpoint, instances, recipe)
+        endpoint.recipe = recipe
+        self._cache.keep(claims)
+        self.failures.clear(endpoint.name)
+        self._remove_all(set(before.parts) - set(recipe.parts))
+
+    def review_caches(self, step: str) -> None:
+        """The cached answers of an ensemble go stale with its step too."""
+        for user in self.loaded():
+            if uses_cache(user.recipe) and step in self.steps_of(user.recipe):
+                with user.lock:
+                    if user.instances:
+                        self.deploy(user, user.recipe)
+
+    def unload(self, name: str, version: int | None = None) -> bool:
+        """Take one instance away, or one of several versions. False if there is no such endpoint."""
+        if (endpoint := self.find(name)) is None:
             return False
-        if endpoint.name == CONTROL_MODEL:
-            raise InvalidRequest(f"'{CONTROL_MODEL}' is part of the server and cannot be unloaded")
+        if endpoint.is_hidden:
+            raise InvalidRequest(f"'{endpoint.name}' is part of the server and cannot be unloaded")
         with endpoint.lock:
-            if endpoint.instances > 1:
-                self.resize(endpoint, endpoint.instances - 1)
-            else:
-                self.remove(endpoint)
+            recipe = endpoint.recipe
+            others = tuple(number for number in recipe.versions if number != version)
+            runner = (recipe.parts and self.get(recipe.parts[0])) or endpoint
+            if version is not None and not recipe.is_remote and others:
+                if others != recipe.versions:
+                    self._check_unused(endpoint, version)
+                    fewer = replace(recipe, versions=others, added=recipe.added - {version})
+                    self.resize(endpoint, endpoint.instances, fewer)
+                return True
+            if runner.instances > 1:
+                self.resize(runner, runner.instances - 1)
+                return True
+            self._withdraw(endpoint)
+        self._remove_dependents(endpoint)
         return True
 
     def unload_stray(self, name: str) -> None:
         """Unload what Triton may hold outside the table."""
         self._session(None).unload(name)
+        retire(self.instances.of(name))
 
     def remove(self, endpoint: Endpoint) -> None:
-        with endpoint.lock:
-            if not endpoint.is_removed:
-                # Not counted as loaded from here on, so that a restart does not bring it back.
-                endpoint.instances = 0
-                try:
-                    self._session(None).unload(endpoint.name)
-                finally:
-                    self.forget(endpoint)
-        # Triton stops serving an ensemble when one of its steps goes.
-        for other in self.loaded():
-            if endpoint.name in other.recipe.steps():
-                self.remove(other)
+        if self._withdraw(endpoint):
+            self._remove_dependents(endpoint)
 
     def forget(self, endpoint: Endpoint, cause: str | None = None) -> None:
         """Drop an endpoint that Triton does not hold."""
         self._view.remove(endpoint.name)
-        family = endpoint.recipe.family
-        with self._lock:
-            endpoint.instances, endpoint.is_removed = 0, True
-            del self._table[endpoint.name]
-            if not any(other.recipe.family == family for other in self._table.values()):
-                self._next_number.pop(family, None)
         if cause:
-            self.note_error(endpoint.name, cause)
+            self.failures.note(endpoint.name, cause)
+        self._table.drop(endpoint)
+        if endpoint.entry:
+            endpoint.entry.close()
 
-    def resize(self, endpoint: Endpoint, instances: int, recipe: Recipe | None = None) -> None:
-        """Have Triton load this many instances. If that fails, what it served before goes on."""
+    def resize(
+        self, endpoint: Endpoint, instances: int, recipe: Recipe | None = None, entry: Entry | None = None
+    ) -> None:
+        """Have Triton load this many instances. If that fails, what it served before goes on.
+
+        With no `recipe`, they get the files, the versions and the config of the last good load.
+        """
         with endpoint.lock:
-            with self._lock:
-                self._check_room(instances - endpoint.wanted)
-                endpoint.wanted = instances
-                self._loading.add(endpoint)
+            self._table.want(endpoint, instances)
+            endpoint.is_loading, recipe, made = True, recipe or endpoint.recipe, None
             try:
-                self._view.put(endpoint.name, recipe or endpoint.recipe, instances)
-                session = self._load_in_triton(endpoint)
-                endpoint.instances, endpoint.recipe = instances, recipe or endpoint.recipe
-                self.note_workers([endpoint])
-                if session.is_ending:  # Its successor may have read the table a moment too soon.
-                    self._load_in_triton(endpoint)
-            except ServerError:
-                if endpoint.instances:
-                    self._view.put(endpoint.name, endpoint.recipe, endpoint.instances)
-                raise
+                if entry:
+                    entry.renew()
+                    entry.leave_if_edited()
+                elif not endpoint.entry or recipe.replaces(endpoint.recipe):
+                    entry = made = self._view.make(recipe, is_first=not endpoint.entry)
+                self._switch(endpoint, instances, recipe, entry)
+            except ServerError as error:
+                failure = self._view.in_users_terms(error)
+                self._restore(endpoint)
+                if made and made is not endpoint.entry:
+                    made.close()
+                raise failure from None
             finally:
-                with self._lock:
-                    endpoint.wanted = max(endpoint.instances, 1)
-                    self._loading.discard(endpoint)
+                endpoint.wanted, endpoint.is_loading = max(endpoint.instances, 1), False
 
     def note_workers(self, endpoints: list[Endpoint]) -> None:
         """Done after a load, since a worker has no pulse while it is being restarted."""
-        models = {pulse.model for pulse in read_pulses(self._pulses)}
         for endpoint in endpoints:
-            endpoint.runs_worker = endpoint.name in models
+            endpoint.runs_worker = bool(self.instances.of(endpoint.name))
 
-    def note_error(self, name: str, cause: str) -> None:
-        with self._lock:
-            self._errors.pop(name.lower(), None)
-            self._errors[name.lower()] = cause.removeprefix(f"'{name}' failed to load: ")
-            if len(self._errors) > _REMEMBERED_ERRORS:
-                self._errors.popitem(last=False)
+    def _switch(self, endpoint: Endpoint, instances: int, recipe: Recipe, new_entry: Entry | None) -> None:
+        name, entry, session = endpoint.name, new_entry or endpoint.entry, self._session(None)
+        assert entry
+        # Read before Triton can see the new files, so that none of these can have them.
+        running = self.instances.of(name)
+        if not new_entry:
+            self._view.secure(name)
+        self._view.show(name, entry, recipe, instances)
+        session = self._load_in_triton(session, name, recipe)
+        # They may have been edited while it read them. New files are more likely the model's own writing.
+        if not new_entry and self._view.secure(name, may_have_grown=True):
+            session = self._load_in_triton(session, name, recipe)
+        if endpoint.instances and (new_entry or recipe.versions != endpoint.recipe.versions):
+            retire(running, () if new_entry else recipe.versions)
+        endpoint.instances, endpoint.recipe, endpoint.entry = instances, recipe, entry
+        self.note_workers([endpoint])
+        if session.is_ending:  # Its successor may have read the table a moment too soon.
+            self._load_in_triton(self._session(None), name, recipe)
 
-    def load_error(self, name: str) -> str | None:
-        """Why `name` is not there. None if it is, or may soon be."""
-        with self._lock:
-            return None if name in self._table else self._errors.get(name.lower())
+    def _restore(self, endpoint: Endpoint) -> None:
+        if not (endpoint.instances and endpoint.entry):
+            return
+        endpoint.entry.leave_if_edited()
+        self._view.show(endpoint.name, endpoint.entry, endpoint.recipe, endpoint.instances)
+        # Triton stops serving an ensemble when a load of its step fails, although the step goes on.
+        if self.users_of(endpoint.name):
+            with contextlib.suppress(ServerError):
+                if (session := self._session(None)).is_ready(endpoint.name):
+                    self._load_in_triton(session, endpoint.name, endpoint.recipe)
 
-    def _first_load(self, endpoint: Endpoint) -> None:
+    def _load_in_triton(self, session: Session, name: str, recipe: Recipe) -> Session:
+        steps = self.steps_of(recipe)
+        for step in steps:  # Triton reads them again with their ensemble.
+            self._view.secure(step)
         try:
-            self.resize(endpoint, 1)
-        except (ServerError, OSError) as error:
-            endpoint.error = error if isinstance(error, ServerError) else ServerError(str(error))
-            self._return_number(endpoint)
-            self.forget(endpoint, str(error))
-            raise endpoint.error from None
-        with self._lock:
-            self._errors.pop(endpoint.name.lower(), None)
-
-    def _load_in_triton(self, endpoint: Endpoint) -> Session:
-        session = self._session(None)
-        try:
-            session.load(endpoint.name)
+            session.load(name)
         except TritonGone:
-            if session.culprits.get(endpoint.name):
-                raise ServerError(session.culprits[endpoint.name]) from None
+            if session.culprits.get(name):
+                raise ServerError(session.culprits[name]) from None
             # Once only, since this load may be what ends Triton.
             session = self._session(session)
-            session.load(endpoint.name)
+            session.load(name)
+        for step in steps:  # It may have given them new processes.
+            session.stubs.mark_serving(step)
         return session
 
-    def _reserve(self, recipe: Recipe) -> Endpoint:
-        with self._lock:
-            for endpoint in self._table.values():
-                if endpoint.recipe.serves(recipe):
-                    return endpoint
-            self._check_room(recipe.family != CONTROL_MODEL)
-            name = self._new_name(recipe.family)
-            endpoint = self._table[name] = Endpoint(name, recipe)
-            return endpoint
+    def _step_recipes(self, recipe: Recipe) -> list[Recipe]:
+        return [endpoint.recipe for endpoint in map(self.get, self.steps_of(recipe)) if endpoint]
 
-    def _new_name(self, family: str) -> str:
-        """The bare name, then NAME-0, NAME-1 and so on. None is used again while the family lives."""
-        if family not in self._next_number:
-            self._next_number[family] = 0
-            if family not in self._table:
-                return family
-        number = next(
-            n for n in itertools.count(self._next_number[family]) if f"{family}-{n}" not in self._table
-        )
-        self._next_number[family] = number + 1
-        return f"{family}-{number}"
+    def _is_served(self, endpoint: Endpoint) -> bool:
+        """An ensemble can be down through a change to one of its steps."""
+        return not endpoint.recipe.steps or self._session(None).is_ready(endpoint.name)
 
-    def _return_number(self, endpoint: Endpoint) -> None:
-        """A failed load uses up no name. Triton keeps a record for each, so they must not multiply."""
-        family = endpoint.recipe.family
-        with self._lock:
-            if endpoint.name == f"{family}-{self._next_number[family] - 1}":
-                self._next_number[family] -= 1
+    def _check_unused(self, endpoint: Endpoint, version: int) -> None:
+        for user in self.users_of(endpoint.name):
+            if (endpoint.name, version) in user.recipe.steps:
+                raise InvalidRequest(
+                    f"the ensemble '{user.name}' runs version {version} of '{endpoint.name}'"
+                )
 
-    def _check_room(self, more: int) -> None:
-        used = sum(endpoint.wanted for endpoint in self._table.values() if endpoint.name != CONTROL_MODEL)
-        if more > 0 and used + more > self._limit:
-            raise InvalidRequest(
-                f"the server holds its limit of {self._limit} endpoints and added instances; "
-                "unload one, or raise --endpoint-limit"
-            )
+    def _withdraw(self, endpoint: Endpoint) -> bool:
+        with endpoint.lock:
+            if endpoint.is_removed:
+                return False
+            # Not counted as loaded from here on, so that a restart does not bring it back.
+            endpoint.instances = 0
+            try:
+                self.unload_stray(endpoint.name)
+            finally:
+                self.forget(endpoint)
+                self.failures.clear(endpoint.name)
+            return True
+
+    def _remove_dependents(self, endpoint: Endpoint) -> None:
+        """Triton stops serving an ensemble when one of its steps goes."""
+        self._remove_all({*endpoint.recipe.parts, *(user.name for user in self.users_of(endpoint.name))})
+
+    def _remove_all(self, names: set[str]) -> None:
+        for endpoint in map(self.get, names):
+            if endpoint and endpoint.name != CONTROL_MODEL:
+                self.remove(endpoint)

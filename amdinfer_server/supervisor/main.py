@@ -55,15 +55,13 @@ def serve(options: Options, on_ready: Callable[[], None] | None = None, monitor:
             models.monitor(options.poll_seconds, follow_edits=True)
         elif monitor:
             models.monitor()
-        rules = [*options.http_restrictions, *options.grpc_restrictions]
-        has_own_key = any("model-repository" in rule.partition(":")[0] for rule in rules)
-        if has_own_key:
+        if options.has_repository_key:
             models.offer_all()
         services = [s for s in supervisor.session().services.values() if getattr(options, s.name)]
         log.info("ready: %s", ", ".join(f"{service.name} on {service.address}" for service in services))
         if on_ready:
             on_ready()
-        _attend(supervisor, models.offer_all if has_own_key else None)
+        _attend(supervisor, models.offer_all if options.has_repository_key else None)
 
 
 def serve_owner(options: Options, owner_pid: int, announce: Callable[[Path], None]) -> None:

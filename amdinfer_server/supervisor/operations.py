@@ -9,14 +9,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from amdinfer_client.admin import CONTROL_MODEL
-from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
+from amdinfer_server.errors import InvalidRequest, NoSuchModel, NotFound, ServerError
 from amdinfer_server.repository.names import is_valid_name
 from amdinfer_server.repository.recipes import worker_recipe
+from amdinfer_server.repository.versions import version_number
 from amdinfer_server.supervisor.capabilities import Capabilities
 from amdinfer_server.supervisor.models import Models
 from amdinfer_server.supervisor.options import LOOPBACK, Listener
+from amdinfer_server.supervisor.rollouts import Wish
 from amdinfer_server.supervisor.supervisor import Supervisor
-from amdinfer_worker.running.pulse import read_pulses
+from amdinfer_server.supervisor.table import Endpoint
 
 Operations = Mapping[str, Callable[..., Any]]
 """Each takes keyword arguments from JSON, whose types are checked against its annotations."""
@@ -31,46 +33,82 @@ class ClientOperations:
 
     def table(self) -> Operations:
         loads = (self.worker_load, self.model_load, self.unload)
-        questions = (self._endpoints.load_error, self.runs_worker, self.restarts)
+        questions = (self.load_error, self.absence, self.statuses, self.runs_worker, self.restarts)
         machine = (self._capabilities.has_hardware, self._capabilities.extensions)
         return {operation.__name__: operation for operation in (*loads, *questions, *machine)}
 
     def worker_load(self, name: str, parameters: dict) -> str:
-        with self._loading(name):
+        with self._loading(name, is_listed=False):
             share = _take_share(parameters)
-            return self._endpoints.load(worker_recipe(name, parameters), share)
+            return self._models.chains.load(worker_recipe(name, parameters), share)
 
-    def model_load(self, name: str, parameters: dict) -> str:
-        with self._loading(name):
+    def model_load(self, name: str, parameters: dict, version: str = "", switch: bool = False) -> str:
+        with self._loading(name, is_listed=True):
             share = _take_share(parameters)
-            return self._models.load(name, parameters, share)
+            return self._models.load(name, parameters, share, Wish(version, switch))
 
-    def unload(self, name: str) -> None:
+    def unload(self, name: str, version: str = "") -> None:
         self._require_explicit_control()
-        # What a remote repository or the operator's own key loaded is not in the table.
-        if not self._endpoints.unload(name) and is_valid_name(name) and name != CONTROL_MODEL:
+        number = version_number(version) if version else None
+        if (apart := self._endpoints.find(f"{name}_{version}")) and apart.recipe.versions == (number,):
+            name, number = apart.name, None
+        if not self._endpoints.unload(name, number) and is_valid_name(name) and name != CONTROL_MODEL:
+            self._endpoints.failures.clear(name)
+            # What a remote repository or the operator's own key loaded is not in the table.
             self._endpoints.unload_stray(name)
 
+    def load_error(self, name: str) -> str | None:
+        """Why `name` is not there. None if it is, or may soon be."""
+        if (endpoint := self._endpoints.get(name)) is None:
+            return self._endpoints.failures.cause_of(name)
+        for step in sorted(self._endpoints.steps_of(endpoint.recipe)):
+            if not self._endpoints.get(step) and (cause := self._endpoints.failures.cause_of(step)):
+                return f"its step '{step}' is gone: {cause}"
+        return None
+
+    def absence(self, name: str, version: str = "") -> dict[str, Any]:
+        """For a caller who did not find a model: whether to wait for it, and if not, why it failed."""
+        endpoint, cause = self._endpoints.get(name), self.load_error(name)
+        if endpoint and version and endpoint.instances and version not in map(str, endpoint.recipe.versions):
+            endpoint = endpoint if endpoint.is_loading else self._endpoints.get(f"{name}_{version}")
+        is_coming = bool(self._supervisor.stop_requests or (endpoint and not cause))
+        return {"coming": is_coming, "cause": cause}
+
+    def statuses(self) -> dict[str, dict[str, Any]]:
+        """What Triton cannot tell of each endpoint, and the models that failed to load."""
+        failures, statuses = self._endpoints.failures.listed(), {}
+        for endpoint in self._endpoints.loaded():
+            if not endpoint.is_hidden:
+                statuses[endpoint.name] = {
+                    "chosen": endpoint.recipe.is_chosen,
+                    "next": endpoint.recipe.next,
+                    "warnings": self._warnings_of(endpoint),
+                    "error": failures.pop(endpoint.name, None) or self.load_error(endpoint.name),
+                }
+        return statuses | {name: {"error": cause} for name, cause in failures.items()}
+
     def runs_worker(self, name: str) -> bool:
-        if (endpoint := self._endpoints.get(name)) and endpoint.runs_worker:
-            return True
-        return any(pulse.model == name for pulse in read_pulses(self._supervisor.workspace.pulses))
+        endpoint = self._endpoints.get(name)
+        return bool((endpoint and endpoint.runs_worker) or self._endpoints.instances.of(name))
 
     def restarts(self) -> dict[str, Any]:
-        workers = {
-            endpoint.name: 0 for endpoint in self._endpoints.loaded() if endpoint.name != CONTROL_MODEL
-        }
+        workers = {endpoint.name: 0 for endpoint in self._endpoints.loaded() if not endpoint.is_hidden}
         workers |= dict(self._supervisor.recovery.restarts)
         return {"workers": workers, "triton": self._supervisor.triton_restarts}
 
+    def _warnings_of(self, endpoint: Endpoint) -> list[str]:
+        runner = (endpoint.recipe.parts and self._endpoints.get(endpoint.recipe.parts[0])) or endpoint
+        of_files = runner.entry.warnings if runner.entry else ()
+        return [*endpoint.recipe.warnings, *of_files, *self._endpoints.instances.warnings_of(runner.name)]
+
     @contextmanager
-    def _loading(self, name: str) -> Iterator[None]:
+    def _loading(self, name: str, is_listed: bool) -> Iterator[None]:
         self._require_explicit_control()
         try:
             yield
         except ServerError as error:
             if is_valid_name(name):
-                self._endpoints.note_error(name, str(error))
+                self._endpoints.failures.note(name, str(error), is_listed and type(error) is not NoSuchModel)
             raise
 
     def _require_explicit_control(self) -> None:

@@ -56,7 +56,16 @@ class Options:
     zombie_limit: int = 128
     endpoint_limit: int = 256
     queue_limit: int = 16384
+    copy_limit_mb: int = 4096
+    state_folder: Path = field(default_factory=lambda: _state_folder(None))
+    config_name: str = ""
     quiet: bool = False
+
+    @property
+    def has_repository_key(self) -> bool:
+        """Whether the operator can call Triton's own load and unload."""
+        rules = [*self.http_restrictions, *self.grpc_restrictions]
+        return any("model-repository" in rule.partition(":")[0] for rule in rules)
 
 
 def add_own_flags(parser: argparse.ArgumentParser) -> None:
@@ -81,6 +90,11 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PROVIDER",
         help="run migraphx and xmodel on this ONNX Runtime provider where theirs is absent, such as cpu",
     )
+    add(
+        "--state-dir",
+        metavar="FOLDER",
+        help="keep chosen versions here (default: $AMDINFER_STATE_DIR, or ~/.local/state/amdinfer-triton)",
+    )
     for flag, kind, default, text in [
         ("--hung-worker-secs", seconds, Options.hung_seconds, "replace a worker whose call takes longer"),
         ("--load-timeout-secs", seconds, Options.load_seconds, "fail a load that takes longer"),
@@ -88,6 +102,7 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
         ("--zombie-limit", _count, Options.zombie_limit, "restart Triton once it holds more dead workers"),
         ("--endpoint-limit", _count, Options.endpoint_limit, "the most model instances that loads may make"),
         ("--queue-limit", _count, Options.queue_limit, "the most requests that wait for a worker; 0 for any"),
+        ("--copy-limit-mb", _count, Options.copy_limit_mb, "the most of one model to copy for its restarts"),
     ]:
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default: %(default)s)")
 
@@ -109,6 +124,8 @@ def read_own_flags(args: argparse.Namespace) -> Options:
         zombie_limit=args.zombie_limit,
         endpoint_limit=args.endpoint_limit,
         queue_limit=args.queue_limit,
+        copy_limit_mb=args.copy_limit_mb,
+        state_folder=_state_folder(args.state_dir),
     )
 
 
@@ -124,6 +141,9 @@ def parse_triton_flags(argv: Sequence[str]) -> Options:
     options = read_own_flags(args)
     options.triton_flags = unread
     options.repositories = args.model_repository
+    options.config_name = args.model_config_name
+    if args.model_config_name and any("://" in repository for repository in options.repositories):
+        options.triton_flags.append(f"--model-config-name={args.model_config_name}")
     if args.allow_http:
         options.http = Listener(args.http_address, args.http_port, args.reuse_http_port)
     if args.allow_grpc:
@@ -166,6 +186,7 @@ def triton_parser() -> argparse.ArgumentParser:
     add("--repository-poll-secs", type=seconds, default=Options.poll_seconds)
     add("--exit-timeout-secs", type=_count, default=Options.drain_seconds)
     add("--backend-directory", type=Path)
+    add("--model-config-name", default="")
     for flag in ("--load-model", "--http-restricted-api", "--grpc-restricted-protocol"):
         add(flag, action="append", default=[])
     for service, number in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
@@ -206,6 +227,11 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _state_folder(given: str | None) -> Path:
+    usual = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "amdinfer-triton")
+    return Path(os.path.expanduser(given or os.environ.get("AMDINFER_STATE_DIR") or usual)).absolute()
 
 
 def _folders_from_environment() -> list[str]:

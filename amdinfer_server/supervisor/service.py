@@ -7,12 +7,12 @@ caller makes up the ticket and repeats the request while it is pending; the work
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import logging
 import socketserver
 import threading
 import time
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -65,14 +65,14 @@ class Desk:
             ) from None
         if not isinstance(name, str) or name not in self._operations:
             raise InvalidRequest(f"this server's operations are {', '.join(self._operations)}")
-        expected = typing.get_type_hints(self._operations[name])
-        expected.pop("return", None)
-        given = (
-            {key: type(value) for key, value in arguments.items()} if isinstance(arguments, dict) else None
-        )
-        if given != expected:
-            wanted = ", ".join(f"{key}: {kind.__name__}" for key, kind in expected.items())
-            raise InvalidRequest(f"'{name}' takes ({wanted})")
+        expected = inspect.signature(self._operations[name], eval_str=True).parameters
+        required = {key for key, parameter in expected.items() if parameter.default is parameter.empty}
+        if not (
+            isinstance(arguments, dict)
+            and required <= arguments.keys() <= expected.keys()
+            and all(type(value) is expected[key].annotation for key, value in arguments.items())
+        ):
+            raise InvalidRequest(f"'{name}' takes ({', '.join(map(str, expected.values()))})")
         if not isinstance(ticket, str) or not 0 < len(ticket) <= 64:
             raise InvalidRequest("a ticket is a string of 1 to 64 characters")
         return ticket, name, arguments

@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import amdinfer_client as client_errors
 from amdinfer_client.admin import CONTROL_MODEL, connect, wording
@@ -119,6 +120,12 @@ class Session:
             return self._api.model_ready(name, "", _CALL_SECONDS)
         except client_errors.BadStatus:
             return False
+
+    def config(self, name: str) -> dict[str, Any]:
+        try:
+            return self._api.model_config(name, "", _CALL_SECONDS)
+        except client_errors.BadStatus as error:
+            raise ServerError(f"Triton does not describe '{name}': {error}") from None
 
     def is_streaming(self, name: str) -> bool:
         try:

@@ -8,12 +8,13 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from amdinfer_client.admin import CONTROL_MODEL, wording
 from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import is_remote
-from amdinfer_server.repository.recipes import Recipe
+from amdinfer_server.repository.recipes import folder_recipe
 from amdinfer_server.repository.view import View
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.launcher import Launcher
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 class Supervisor:
     def __init__(self, options: Options, workspace: Workspace, launcher: Launcher) -> None:
         self.options = options
-        self.view = View(workspace.endpoints)
+        self.view = View(workspace.endpoints, options.copy_limit_mb << 20, options.has_repository_key)
+        (workspace.grants / "copies").symlink_to(self.view.copies)  # They stand in for the repositories.
         self.endpoints = Endpoints(self.view, workspace.pulses, self.session, options.endpoint_limit)
         self.recovery = Recovery(self.endpoints, self._replace, options)
         self.triton_restarts = 0
@@ -48,13 +50,35 @@ class Supervisor:
     def start(self) -> None:
         """The first start of a command-line server, where a model that fails to load may end it."""
         with self._transition:
-            self.endpoints.enrol(Recipe(CONTROL_MODEL, _CONTROL_FOLDER))
+            self._enrol_control()
             for endpoint in self._launch(self.endpoints.loaded(), self.options.exit_on_error):
                 if endpoint.name == CONTROL_MODEL:
                     raise ServerError(
                         f"the server's own model '{CONTROL_MODEL}' did not load; the log says why"
                     )
                 threading.Thread(target=self._learn_why, args=(endpoint,), daemon=True).start()
+
+    @contextlib.contextmanager
+    def behind_closed_ports(self) -> Iterator[None]:
+        """Before `start`: take loads in a Triton that no client can reach, and so think ready too soon."""
+        options, is_over = self.options, threading.Event()
+        ports, options.http, options.grpc = (options.http, options.grpc), None, None
+
+        def attend() -> None:
+            with contextlib.suppress(ServerError):  # The load under way fails too, and says why.
+                while not is_over.wait(0.1):
+                    self.attend()
+
+        attendant = threading.Thread(target=attend, daemon=True)
+        attendant.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            attendant.join()
+            with self._transition:
+                self._end(options.drain_seconds)
+                options.http, options.grpc = ports
 
     def session(self, ended: Session | None = None) -> Session:
         """A running Triton, started now if need be. `ended` is one that has just failed the caller."""
@@ -166,7 +190,7 @@ class Supervisor:
 
     def _replay(self, without: list[str] | None = None) -> None:
         endpoints = [endpoint for endpoint in self.endpoints.loaded() if endpoint.name not in (without or ())]
-        control = self.endpoints.enrol(Recipe(CONTROL_MODEL, _CONTROL_FOLDER))
+        control = self._enrol_control()
         if not any(endpoint is not control for endpoint in endpoints):
             # The script that owns us needs no control model, and so need not wait for its load.
             self._launch([])
@@ -191,12 +215,16 @@ class Supervisor:
         everything = endpoints and remote and "*" in self.options.startup_models
         models = ["*"] if everything else [endpoint.name for endpoint in endpoints]
         repositories = [str(self.view.path), *remote]
+        for endpoint in endpoints:
+            self.view.secure(endpoint.name)
         session = Session(self.options, self.workspace, self._launcher, repositories, models, exit_on_error)
         try:
             session.wait_until_open(lambda: self.stop_requests > 0)
             states = session.states() if endpoints else {}
-        except BaseException:
+        except BaseException as error:
             session.close()
+            if isinstance(error, ServerError):
+                raise self.view.in_users_terms(error) from None
             raise
         for name in states:
             session.stubs.mark_serving(name)
@@ -212,6 +240,11 @@ class Supervisor:
             session.drain(drain_seconds, lambda: self.stop_requests > 1)
         finally:
             session.close()
+
+    def _enrol_control(self) -> Endpoint:
+        return self.endpoints.get(CONTROL_MODEL) or self.endpoints.enrol(
+            dataclasses.replace(folder_recipe(_CONTROL_FOLDER, {}), family=CONTROL_MODEL)
+        )
 
     def _load_control(self, control: Endpoint, session: Session) -> None:
         try:

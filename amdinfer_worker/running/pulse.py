@@ -1,11 +1,13 @@
 """A small mapped file that each worker instance shares with the supervisor.
 
-It exists from `initialize` to `finalize`, so one whose process is gone marks a crash. It holds three numbers,
-and then the model's name:
+It exists from `initialize` to `finalize`, so one whose process is gone marks a crash. It holds four numbers:
 
 - the `time.monotonic()` at which the current call began or, negated, at which the last one ended;
 - how many queued requests the supervisor wants this instance to refuse;
-- the limit that those are past.
+- the limit that those are past;
+- 1 once the supervisor has replaced or unloaded this instance.
+
+Then come the model's name and any warnings, with a NUL before each warning.
 """
 
 from __future__ import annotations
@@ -17,9 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DIRECTORY_VARIABLE = "AMDINFER_PULSE_DIR"
-_NUMBERS = struct.Struct("dqq")
+_NUMBERS = struct.Struct("dqqq")
 _BACKLOG = struct.Struct("qq")
-_BACKLOG_START = _NUMBERS.size - _BACKLOG.size
+_BACKLOG_START, _REPLACED_START = 8, 24
 
 
 class Pulse:
@@ -36,7 +38,14 @@ class Pulse:
                 memory = mmap.mmap(file.fileno(), _NUMBERS.size)
             draft.replace(self._path)
         self.busy_since = memoryview(memory)[:_BACKLOG_START].cast("d")
-        self._backlog = memoryview(memory)[_BACKLOG_START:].cast("q")
+        self._backlog = memoryview(memory)[_BACKLOG_START:_REPLACED_START].cast("q")
+        self.is_replaced = memoryview(memory)[_REPLACED_START:]
+
+    def warn(self, text: str) -> None:
+        """Have `amdinfer models` show it."""
+        if self._path:
+            with self._path.open("ab") as file:
+                file.write(b"\0" + text.replace("\0", " ").encode(errors="backslashreplace"))
 
     def take_excess(self) -> int | None:
         """If the request in hand is one too many, the limit of the queue."""
@@ -59,13 +68,21 @@ class PulseReading:
     model: str
     busy_since: float
     excess: int
+    is_replaced: bool
+    warnings: tuple[str, ...]
 
     def worked_since(self, moment: float) -> bool:
         return self.busy_since > 0 or -self.busy_since > moment
 
     def set_excess(self, requests: int, limit: int) -> None:
+        self._write(_BACKLOG.pack(requests, limit), _BACKLOG_START)
+
+    def mark_replaced(self) -> None:
+        self._write(b"\1", _REPLACED_START)
+
+    def _write(self, data: bytes, offset: int) -> None:
         with self.path.open("r+b", buffering=0) as file:
-            os.pwrite(file.fileno(), _BACKLOG.pack(requests, limit), _BACKLOG_START)
+            os.pwrite(file.fileno(), data, offset)
 
 
 def read_pulses(directory: Path) -> list[PulseReading]:
@@ -77,7 +94,9 @@ def read_pulses(directory: Path) -> list[PulseReading]:
             content = path.read_bytes()
         except FileNotFoundError:
             continue
-        busy_since, excess, _ = _NUMBERS.unpack_from(content)
-        model = content[_NUMBERS.size :].decode()
-        readings.append(PulseReading(path, int(path.name), model, busy_since, excess))
+        busy_since, excess, _, is_replaced = _NUMBERS.unpack_from(content)
+        model, *warnings = content[_NUMBERS.size :].decode(errors="replace").split("\0")
+        readings.append(
+            PulseReading(path, int(path.name), model, busy_since, excess, bool(is_replaced), tuple(warnings))
+        )
     return readings

@@ -14,6 +14,7 @@ class Turns:
 
     def __init__(self, pulse: Pulse) -> None:
         self.busy_seconds = 0.0
+        self.is_replaced = pulse.is_replaced
         self._since = 0.0
         self._busy_since: Any = pulse.busy_since
         self._next_in_line = threading.Lock()

@@ -24,6 +24,7 @@ _READ_BYTES = 1 << 16
 _UPLOADS_AHEAD = 8
 _EVENTS = 64
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+_CLOSED = frames.failure_frame(Status.CLOSED, "the model was unloaded or replaced")
 _sizes = SIZES.unpack_from
 
 
@@ -56,6 +57,7 @@ class LaneServer:
         self._due: dict[_Lane, None] = {}
         self._parked: list[_Lane] = []
         self._closing = False
+        self._is_replaced = engine.turns.is_replaced
         self._spinner = Spinner()
         self._epoll = select.epoll()
         self._woken, self._wake = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -82,7 +84,7 @@ class LaneServer:
         self._wake_up()
         self._thread.join()
         for lane in list(self._lanes.values()):
-            self._send(lane, frames.failure_frame(Status.CLOSED, "the model was unloaded or replaced"))
+            self._send(lane, _CLOSED)
             self._drop(lane)
 
     def _wake_up(self) -> None:
@@ -143,6 +145,10 @@ class LaneServer:
         if not data:
             self._drop(lane)
             return
+        # Read after the frame, so that none which was sent after a load returned is run by the old model.
+        if self._is_replaced[0]:
+            self._turn_away(lane)
+            return
         if (
             alone
             and lane.start == len(lane.unread)
@@ -164,6 +170,12 @@ class LaneServer:
         lane.unread = lane.unread[lane.start :] + data
         lane.start = 0
         self._due[lane] = None
+
+    def _turn_away(self, lane: _Lane) -> None:
+        """Between rounds all that has run is answered. The client hangs up, and sends the rest elsewhere."""
+        lane.unread, lane.start = b"", 0
+        self._due.pop(lane, None)
+        self._send(lane, _CLOSED)
 
     def _take_frames(self, lane: _Lane, jobs: list[FrameJob]) -> None:
         unread, start, pending = lane.unread, lane.start, lane.pending

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from amdinfer_server.errors import InvalidRequest, NotFound
-from amdinfer_server.repository.configs import MAX_CONFIG_BYTES
 from amdinfer_server.repository.dialect import PLATFORMS
-from amdinfer_server.repository.folders import find_model
+from amdinfer_server.repository.folders import MAX_CONFIG_BYTES, find_model
 from amdinfer_server.repository.monitor import QUIET_SECONDS, Monitor
 from amdinfer_server.repository.names import parameter_texts
 from amdinfer_server.repository.recipes import folder_recipe, worker_recipe
@@ -32,7 +31,7 @@ values = (
     | texts
 )
 keys = st.from_regex(r"[a-z][a-z0-9_]{0,8}", fullmatch=True).filter(
-    lambda key: key not in ("worker", "share", "device")
+    lambda key: key not in ("worker", "share", "device", "next")
 )
 parameter_sets = st.dictionaries(keys, values, max_size=4)
 
@@ -67,7 +66,9 @@ def saved(draw, lines):
     return text.encode(encoding), draw(st.sampled_from(["config.pbtxt", "Config.PBTXT"]))
 
 
-@given(st.data(), st.sampled_from(sorted(PLATFORMS)), parameter_sets, parameter_sets)
+@given(
+    st.data(), st.sampled_from(sorted(PLATFORMS.keys() - {"amdinfer_cpp"})), parameter_sets, parameter_sets
+)
 def test_an_amdinfer_config_reads_the_same_however_it_is_saved(read, data, platform, own, callers):
     spelling = data.draw(st.sampled_from([str.lower, str.upper, str.title]))(platform)
     lines = [f'parameters {{ key: "{key}" value {{ {value_field(value)} }} }}' for key, value in own.items()]
@@ -83,8 +84,7 @@ def test_an_amdinfer_config_reads_the_same_however_it_is_saved(read, data, platf
 def test_triton_gets_a_clean_copy_of_its_own_dialect(read, file):
     content, name = file
     text = read(content, name=name).config_text("Model", 1)
-    assert text is not None or name == "config.pbtxt"
-    config = text_format.Parse(content.decode() if text is None else text, ModelConfig())
+    config = text_format.Parse(text, ModelConfig())
     assert (config.backend, config.max_batch_size, config.input[0].name) == ("python", 8, "é")
 
 
@@ -171,11 +171,13 @@ def test_a_folder_is_found_in_any_case_but_an_exact_name_wins(tmp_path):
 
 
 def test_the_view_never_writes_through_its_links(read, tmp_path):
-    view, plain = View(tmp_path / "view"), read('backend: "python"')
+    view, plain = View(tmp_path / "view", 1 << 20, stays_live=True), read('backend: "python"')
+    entry = view.make(plain, is_first=True)
     for instances in (1, 2, 1):
-        view.put("Model", plain, instances)
+        view.show("Model", entry, plain, instances)
         assert ("count: 2" in (view.path / "Model/config.pbtxt").read_text()) == (instances == 2)
     view.remove("Model")
+    entry.close()
     assert sorted(path.name for path in plain.folder.iterdir()) == ["1", "config.pbtxt"]
     assert (plain.folder / "config.pbtxt").read_text() == 'backend: "python"'
 
@@ -197,8 +199,10 @@ def test_the_monitor_reports_a_folder_once_each_time_that_it_comes_to_rest(tmp_p
     assert [scan(), scan()] == [([folder], []), nothing]
     (folder / "1/model.onnx").write_bytes(b"mended")
     assert [scan(), scan()] == [nothing, ([folder], [])]
-    monitor.mark_loaded(folder)
+    monitor.mark_loaded(folder, (1,))
     (folder / "1/model.onnx").write_bytes(b"edited later")
     assert [scan(), scan()] == [nothing] * 2
+    (folder / "2").mkdir()
+    assert [scan(), scan(), scan()] == [nothing, ([folder], []), nothing], "a new version is followed"
     (folder / "config.pbtxt").unlink()
     assert [scan(), scan(), scan()] == [([], [folder]), nothing, nothing]

@@ -14,7 +14,7 @@ CALL = Call("m", {}, shared_outputs={"placed": SharedTensor("region", 0, 8)})
 METHODS = [
     lambda protocol: protocol.server_metadata(10),
     lambda protocol: protocol.model_config("m", "", 10),
-    lambda protocol: protocol.loaded_models(10),
+    lambda protocol: protocol.loaded_versions(10),
     lambda protocol: protocol.repository_index(10),
     lambda protocol: protocol.registered_regions(False, 10),
     lambda protocol: protocol.infer(CALL, 10),

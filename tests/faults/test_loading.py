@@ -148,7 +148,6 @@ def test_lanes_outlive_the_removal_of_one_instance_and_so_does_triton(server, op
 @pytest.mark.parametrize(
     ("model", "config", "message"),
     [
-        ("cached", "response_cache {enable: true}", "remove response_cache"),
         ("differs", 'input [{name: "x" data_type: TYPE_INT8 dims: [-1]}]', "the model has 'x' float32"),
     ],
 )
@@ -159,11 +158,7 @@ def test_a_config_that_cannot_work_is_refused_at_load(operator, repository, mode
     assert not operator.modelReady(model)
 
 
-def test_bytes_work_under_numpy_1_and_are_refused_with_the_remedy_under_2(operator, repository):
+def test_a_worker_takes_bytes(operator, repository):
     write_filler(repository, "strings", dtype="object", length=1)
-    if np.__version__.startswith("1."):
-        operator.modelLoad("strings")
-        assert operator.infer("strings", {"x": ["a", "bc"]})["y"] == 1
-    else:
-        with pytest.raises(_errors.BadStatus, match=r"under NumPy 2\. Declare text as a flat uint8"):
-            operator.modelLoad("strings")
+    operator.modelLoad("strings")
+    assert operator.infer("strings", {"x": ["a", "bc"]})["y"] == 1

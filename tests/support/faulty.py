@@ -39,6 +39,8 @@ class Faulty(Worker):
     def __init__(self, settings):
         super().__init__(settings)
         self.folder = Path(os.path.realpath(settings.directory))
+        if (origin := settings.directory.with_name(".amdinfer-origin")).exists():  # It runs from a copy.
+            self.folder = Path(os.fsdecode(origin.read_bytes()), settings.directory.name)
         if settings.text("fault", "") == "raise" or (self.folder / "broken").exists():
             raise ZeroDivisionError("the weights are upside down")
         while settings.text("gate", "") and not os.path.exists(settings.text("gate")):

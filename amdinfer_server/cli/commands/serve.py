@@ -38,7 +38,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         help="a folder of models (default: %(default)s)",
     )
     add("-m", "--model", action="append", metavar="NAME", help="load only this one at the start (repeatable)")
-    add("--watch", action="store_true", help="load and unload models as their folders come and go")
+    add("--watch", action="store_true", help="follow models and versions as their folders come and go")
     add(
         "--exit-on-error",
         choices=["true", "false"],

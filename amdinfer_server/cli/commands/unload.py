@@ -9,6 +9,8 @@ from amdinfer_server.cli.output import say, say_json
 from amdinfer_server.errors import ServerError
 from amdinfer_server.progress import waiting
 
+_MOST_INSTANCES = 1024
+
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = arguments.add_command(
@@ -24,18 +26,19 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from amdinfer_server.cli.served import not_loaded, signature_of
+    from amdinfer_server.cli.served import Catalogue, not_loaded
 
     models = list(dict.fromkeys(args.models))
     with arguments.connect(args) as client:
-        loaded = client.modelList()
+        catalogue = Catalogue(client)
+        known = [*catalogue.versions, *(failure["name"] for failure in catalogue.failed())]
         for model in models:
-            if model not in loaded:
-                raise not_loaded(model, loaded)
+            if model not in known:
+                raise not_loaded(model, list(catalogue.versions))
         for model in models:
             with waiting(f"unloading {model}"):
                 # Each call takes one instance away.
-                for _ in range(signature_of(client, model).instances):
+                for _ in range(_MOST_INSTANCES):
                     client.modelUnload(model)
                     if model not in client.modelList():
                         break

@@ -1,0 +1,112 @@
+"""What Triton is shown of one model, from a load until the next load that changes it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import weakref
+from pathlib import Path
+
+from amdinfer_server.repository.copies import copy_items
+from amdinfer_server.repository.folders import CONFIG, entries, fingerprint_of
+from amdinfer_server.repository.recipes import Recipe
+from amdinfer_server.repository.versions import is_version, versions_in
+
+ORIGIN = ".amdinfer-origin"
+"""Holds the path of the operator's folder. Being new, it also makes Triton replace the model's instances."""
+
+log = logging.getLogger(__name__)
+
+
+class Entry:
+    """A copy of the files as they were loaded, in a folder that lasts as long as this object.
+
+    A model's own code may write to its folder, so it runs in the operator's for as long as that matches.
+    """
+
+    def __init__(self, root: Path, recipe: Recipe, copy_limit: int, is_first: bool, stays_live: bool) -> None:
+        self.close = weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
+        self.origin = folder = None if recipe.is_ours else recipe.folder
+        self.warnings: tuple[str, ...] = ()
+        self._loaded = fingerprint_of(folder) if folder else frozenset()
+        self._copy, self._links = root / (folder.name if folder else "model"), root / ".links"
+        self.folders = self._copy, self._links
+        self._has_code = bool(folder and not recipe.worker) and _has_code(recipe)
+        self._is_live = self._has_code or bool(folder and stays_live)
+        # Triton sees a change only in a newer file, which a return to the folder's own would not bring.
+        self._is_direct = is_first
+        self._copy.mkdir()
+        if folder:
+            self._fill(folder, recipe.versions, copy_limit)
+        for version in recipe.versions:
+            (self._copy / str(version)).mkdir(exist_ok=True)
+        self.renew()
+
+    def renew(self) -> None:
+        """Have Triton's next load start new instances."""
+        for folder in self.folders:
+            folder.mkdir(exist_ok=True)
+            (folder / ORIGIN).write_bytes(os.fsencode(self.origin or ""))
+
+    def leave_if_edited(self, may_have_grown: bool = False) -> bool:
+        """Turn to the copy, for good, if the operator's files are no longer those that were loaded."""
+        if not (self._is_live and self.origin):
+            return False
+        now = fingerprint_of(self.origin)
+        is_edited = not now >= self._loaded if may_have_grown else now != self._loaded
+        if is_edited:
+            self._is_live = False
+        return is_edited
+
+    def drop_dead_links(self) -> None:
+        _link([], self._copy)
+
+    def arrange(self, name: str, recipe: Recipe, instances: int) -> Path:
+        """The folder in which Triton finds the model, with its config written."""
+        folder = self._links if self._is_live else self._copy
+        if self.origin and self._is_live:
+            config = recipe.config_text(name, instances, versions_in(self.origin))
+            self._is_direct = self._is_direct and _is_saved_as(self.origin, config)
+            if self._is_direct:
+                return self.origin
+        if self.origin and (self._is_live or self._has_code):
+            # Code may read a file of a version that is not served.
+            items = _items(self.origin)
+            _link([item for item in items if self._is_live or is_version(item.name)], folder)
+        (folder / CONFIG).write_bytes(recipe.config_text(name, instances, versions_in(folder)).encode())
+        return folder
+
+    def _fill(self, folder: Path, versions: tuple[int, ...], limit: int) -> None:
+        items = [item for item in _items(folder) if not is_version(item.name) or int(item.name) in versions]
+        self.warnings = tuple(
+            f"{item} is too large to keep a copy of, so a restart reads it as it is then; "
+            "raise --copy-limit-mb, or make room in TMPDIR"
+            for item in copy_items(items, self._copy, limit)
+        )
+        for warning in self.warnings if limit else ():
+            log.warning("%s", warning)
+        if self._has_code:  # It may reach for a neighbouring folder.
+            _link(entries(folder.parent), self._copy.parent)
+
+
+def _has_code(recipe: Recipe) -> bool:
+    return any(any(Path(recipe.folder or "", str(version)).glob("**/*.py")) for version in recipe.versions)
+
+
+def _items(folder: Path) -> list[Path]:
+    return [item for item in entries(folder) if item.exists() and item.name.lower() not in (CONFIG, ORIGIN)]
+
+
+def _link(items: list[Path], folder: Path) -> None:
+    for old in entries(folder):
+        if not old.exists():  # Triton cannot read a folder with a dead link.
+            old.unlink()
+    for item in items:
+        if not os.path.lexists(folder / item.name):
+            (folder / item.name).symlink_to(item)
+
+
+def _is_saved_as(folder: Path, config: str) -> bool:
+    saved = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
+    return saved.replace(b"\r\n", b"\n") == config.encode()
