@@ -15,6 +15,7 @@ from amdinfer_client._control.operations import Control
 from amdinfer_client._limits import LIVENESS_TIMEOUT, NOT_GIVEN, Timeout, checked_timeout
 from amdinfer_client._protocols.base import Parameters, Protocol
 from amdinfer_client._routing.choosing import check_transport
+from amdinfer_client._routing.inputs import with_scheduling
 from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import Result
 from amdinfer_client._routing.router import Router
@@ -66,8 +67,14 @@ class Client:
         request_id: str = "",
         headers: Mapping[str, str] | None = None,
         timeout: Timeout = NOT_GIVEN,
+        sequence_id: int | str = 0,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
+        priority: int = 0,
     ) -> Result:
         """Run `model` on arrays given by name, in the shapes that it declares."""
+        if sequence_id or sequence_start or sequence_end or priority:
+            parameters = with_scheduling(parameters, sequence_id, sequence_start, sequence_end, priority)
         limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)
         transport = transport or self._transport
         return self._router.run(

@@ -49,6 +49,8 @@ def is_shared(array: Any) -> bool:
 
 def trim() -> None:
     """Give the memory that the pools keep warm back to the system."""
+    if owner := sys.modules.get("shm.link.owner"):
+        owner.sweep()
     host.pool.trim()
     if cuda := sys.modules.get("shm.cuda.memory"):
         cuda.trim()

@@ -11,6 +11,8 @@ from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import LANE, REFERENCE, TRITON_SHM, WIRE
 from amdinfer_client._routing.signature import Signature
 from shm.memory import host
+from shm.protocol.reserved import SCHEDULING_PARAMETERS
+from shm.tensors import strings
 
 TRANSPORTS = ("auto", WIRE, TRITON_SHM, REFERENCE, LANE)
 SHARE_FROM_BYTES = 64 << 10
@@ -26,6 +28,10 @@ def check_transport(transport: str) -> None:
         raise errors.InvalidArgumentError(
             f"{transport!r} is no transport; use one of {', '.join(TRANSPORTS)}"
         )
+
+
+def _is_worth_sharing(array: np.ndarray) -> bool:
+    return strings.size_of(array) >= SHARE_FROM_BYTES if array.dtype.hasobject else bool(host.locate(array))
 
 
 class Chooser:
@@ -48,8 +54,10 @@ class Chooser:
             return asked, ""
         if request.refusal or (self._refusal and monotonic() < self._retry_at):
             return WIRE, request.refusal or self._refusal
-        # Headers are for Triton and the proxies before it, which a lane passes by.
+        # Headers and priorities are for Triton and the proxies before it, which a lane passes by.
         may_take_lane = self._may_skip_triton and not request.headers
+        if request.parameters and not SCHEDULING_PARAMETERS.isdisjoint(request.parameters):
+            may_take_lane = False
         if may_take_lane and request.prefer_lane:
             return LANE, ""
         arrays, plan = request.check(signature)
@@ -59,7 +67,7 @@ class Chooser:
         size = max(plan.input_bytes, plan.output_bytes, self.last_output_bytes if shares else 0)
         if size < SHARE_FROM_BYTES:
             for array in arrays.values():
-                if type(array) is not np.ndarray or (shares and host.locate(array)):
+                if type(array) is not np.ndarray or (shares and _is_worth_sharing(array)):
                     break
             else:
                 return WIRE, "the tensors are small"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from amdinfer_client import _errors as errors
 from amdinfer_client._routing.signature import Signature
 from shm import limits
-from shm.tensors import any_array
+from shm.tensors import any_array, strings
 from shm.tensors.spec import Tensor
 
 _RESERVED_PARAMETERS = ("binary_data_output", "headers")
@@ -37,12 +38,18 @@ def as_array(name: str, value: Any, signature: Signature) -> Any:
     except (TypeError, ValueError, BufferError, OverflowError) as error:
         expected = f"; expected {declared}" if declared else ""
         raise errors.RequestRejectedError(f"input '{name}' cannot be sent: {error}{expected}") from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.isnative:
+        return array
+    if array.nbytes > limits.MAX_TENSOR_BYTES:
+        raise errors.RequestRejectedError(
+            f"input '{name}' is {array.nbytes:,} bytes; the limit is {limits.MAX_TENSOR_BYTES:,}"
+        )
+    return array.astype(array.dtype.newbyteorder("="))
 
 
 def _convert(value: Any, declared: Tensor | None) -> Any:
     if declared and declared.dtype.hasobject:
-        array = any_array.as_type(value, declared)
+        array = strings.as_bytes(value)
         return array.reshape(array.shape or (1,) * len(declared.shape))
     if isinstance(value, str | bytes | bytearray):
         return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
@@ -91,11 +98,32 @@ def checked_parameters(parameters: Mapping[str, Any] | None) -> dict[str, Any] |
         if key in _RESERVED_PARAMETERS or key.startswith(("triton_", "__amdinfer")):
             raise errors.InvalidArgumentError(f"the parameter name {key!r} is reserved; choose another")
         checked[key] = value
-    if len(json.dumps(checked)) > limits.MAX_HEAD_BYTES // 2:
+    if (size := len(json.dumps(checked, ensure_ascii=False).encode())) > limits.MAX_HEAD_BYTES // 2:
         raise errors.InvalidArgumentError(
-            f"parameters hold up to {limits.MAX_HEAD_BYTES // 2:,} bytes; send large values as tensors"
+            f"parameters hold up to {limits.MAX_HEAD_BYTES // 2:,} bytes and these have {size:,}; "
+            "send large values as tensors"
         )
     return checked
+
+
+def with_scheduling(
+    parameters: Mapping[str, Any] | None, sequence_id: int | str, start: bool, end: bool, priority: int
+) -> dict[str, Any]:
+    """Triton takes these as parameters."""
+    if (start or end) and not sequence_id:
+        raise errors.InvalidArgumentError("sequence_start and sequence_end need a sequence_id other than 0")
+    if not (isinstance(priority, Integral) and priority >= 0):
+        raise errors.InvalidArgumentError(
+            f"a priority is a whole number from 1, the highest, not {priority!r}"
+        )
+    if not (isinstance(sequence_id, str) or (isinstance(sequence_id, Integral) and sequence_id >= 0)):
+        raise errors.InvalidArgumentError(f"a sequence_id is text or a number above 0, not {sequence_id!r}")
+    flags = {"sequence_id": sequence_id, "sequence_start": bool(start), "sequence_end": bool(end)}
+    return {
+        **(parameters or {}),
+        **(flags if sequence_id else {}),
+        **({"priority": priority} if priority else {}),
+    }
 
 
 def _is_plain_text(text: str) -> bool:

@@ -29,19 +29,19 @@ class Lanes:
         forks.watch(self)
 
     def infer(self, request: Request) -> Result:
-        frame, form, loan = self.packer.pack(request.inputs, request.parameters)
+        frame, form, loan = self.packer.pack(request.inputs, request.parameters, request.id)
         try:
             lane = self._take_least_busy() if self._has_choice else self.idle.pop()
         except IndexError:
             lane = self.open(request)
         sent = False
         try:
-            lane.send(frame, request.end)
+            lane.send(frame, request.end, loan)
             sent = True
             # Threads that spin side by side only take the interpreter from one another.
             reply = lane.receive(request.end, len(self.idle) + 1 >= len(self._open))
         except BaseException as error:
-            lane.abandon(loan)
+            lane.close()
             raise self.explain(error, sent) from None
         try:
             result = self.packer.unpack(reply, form, loan, LANE)
@@ -53,6 +53,13 @@ class Lanes:
             raise
         self.idle.append(lane)
         return result
+
+    def give_back(self, lane: Lane) -> None:
+        """One that still owes a reply would give it to the next caller."""
+        if lane.owed:
+            lane.close()
+        else:
+            self.idle.append(lane)
 
     def take_avoiding(self, instances: set[int], request: Request) -> Lane:
         """A lane for the caller to keep a while, if possible to none of these instances."""
@@ -89,7 +96,8 @@ class Lanes:
         for lane in idle:
             lane.close()
 
-    reset_in_child = close
+    def reset_in_child(self) -> None:
+        self.idle = []
 
     def _take_least_busy(self) -> Lane:
         """Two callers would otherwise keep to the two latest lanes, which may lead to one instance."""

@@ -18,6 +18,7 @@ from amdinfer_client._routing.triton_shm import TritonShm
 from amdinfer_client._routing.unsent import MemoryUnreachable, NotOurs, asking
 from shm.caches import keep
 from shm.link import owner
+from shm.link.tickets import Ticket
 from shm.protocol import descriptor, frames
 from shm.protocol.descriptor import NO_OWNER, Descriptor, Purpose
 from shm.protocol.handshake import Unreachable, explain_os_error
@@ -33,6 +34,15 @@ def current_owner() -> owner.Owner:
         return owner.current()
     except (Unreachable, OSError, RuntimeError) as error:  # The last: no room for a thread.
         raise MemoryUnreachable(f"this process cannot share its memory: {explain_os_error(error)}") from error
+
+
+def _lend() -> tuple[owner.Owner, Ticket]:
+    lender = current_owner()
+    lender.sweep()
+    try:
+        return lender, lender.ledger.issue()
+    except (OSError, MemoryError, IndexError) as error:
+        raise MemoryUnreachable(f"this process cannot lend more memory: {explain_os_error(error)}") from error
 
 
 class Reference:
@@ -65,15 +75,18 @@ class Reference:
         _, frame, form, loan = request.packed
         call, given = request.call({}), request.parameters or {}
         call.parameters = {key: given[key] for key in SCHEDULING_PARAMETERS if key in given}
-        address = current_owner().address if loan else NO_OWNER
+        if loan is None:
+            reply = self._exchange(Descriptor(Purpose.INFER, NO_OWNER, frame), call, form.rows or 1, request)
+            return self.packer.unpack(reply, form, loan, REFERENCE)
+        lender, ticket = _lend()
+        sent = Descriptor(Purpose.INFER, lender.address, frame, ticket=ticket)
         try:
-            reply = self._exchange(Descriptor(Purpose.INFER, address, frame), call, form.rows or 1, request)
-        except BaseException as error:
-            refused = isinstance(error, errors.RequestRejectedError)
-            if loan and not refused and getattr(error, "may_have_run", True):
-                loan.retire()
-                request.packed = None
+            reply = self._exchange(sent, call, form.rows or 1, request)
+        except BaseException:
+            lender.ledger.withdraw(ticket, loan)
+            request.packed = None
             raise
+        lender.ledger.settle(ticket)
         return self.packer.unpack(reply, form, loan, REFERENCE)
 
     def _exchange(self, sent: Descriptor, call: Call, rows: int, request: Request) -> bytearray:
@@ -105,4 +118,7 @@ class Reference:
             return self._placeholders.get(1) or self._new_placeholders(1)
         batch = (rows,) if signature.max_batch_size else ()
         made = {t.name: np.zeros((*batch, *t.dims[len(batch) :]), t.dtype) for t in signature.placeholders}
+        made |= {
+            name: np.full(array.shape, b"", object) for name, array in made.items() if array.dtype.hasobject
+        }
         return keep(self._placeholders, rows, made)

@@ -37,6 +37,8 @@ class Request(Deadline):
     """Kept between attempts, so that the worker is offered the regions that it has begun to fetch."""
     asked_key: tuple[str, str] | None = None
     """The caller's model and version, if `key` has become that version's own endpoint."""
+    in_config_shapes = False
+    """Whether the inputs came in the shapes of the config's `dims`, so that the outputs must too."""
     misses = waits = lost_runs = 0
     _checked_for: Signature | None = None
 
@@ -66,8 +68,11 @@ class Request(Deadline):
         """The inputs as arrays, and what they imply. Raises if the model does not take them."""
         if self._checked_for is not signature:
             arrays = as_arrays(self.inputs, signature)
+            if signature.wire_dims:
+                arrays, self.in_config_shapes = signature.accept_shapes(arrays)
             if self.parameters:
                 self.parameters = checked_parameters(self.parameters)
+                signature.warn_of_unheeded(self.parameters or {})
                 if signature.is_cached:
                     signature.check_cacheable(self.parameters or {})
             self._checked, self._checked_for = (arrays, signature.plan_for(arrays)), signature

@@ -15,6 +15,8 @@ class Result(dict[str, Any]):
     """How the tensors travelled: "wire", "triton-shm", "reference" or "lane"."""
     reason: str = ""
     """Why that transport was chosen, or why an input had to be copied. Empty if there is nothing to say."""
+    version: str = ""
+    """The version of the model that answered."""
 
 
 def result_of(outputs: Mapping[str, Any], transport: str, reason: str = "") -> Result:

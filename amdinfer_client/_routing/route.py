@@ -16,7 +16,7 @@ from amdinfer_client._routing.inputs import device_of, outputs_to_device
 from amdinfer_client._routing.lanes import Lanes
 from amdinfer_client._routing.reference import Reference
 from amdinfer_client._routing.request import Request
-from amdinfer_client._routing.result import LANE, REFERENCE, WIRE, Result, result_of
+from amdinfer_client._routing.result import LANE, REFERENCE, WIRE, Result
 from amdinfer_client._routing.signature import Signature
 from amdinfer_client._routing.triton_shm import TritonShm
 
@@ -76,19 +76,22 @@ class Route:
         if transport == REFERENCE:
             result = self._by_reference(request).infer(arrays, request)
         elif plan.rows == 0:
-            result = result_of(self._send_no_rows(arrays, request), transport)
+            result = self._send_no_rows(arrays, request)
+            result.transport = transport
         elif transport == WIRE:
-            result = Result(wire.infer(self._protocol, self.signature, request))
+            result = wire.infer(self._protocol, self.signature, request)
         else:
-            result = result_of(self._triton_shm.infer(self.signature, request), transport)
+            result = self._triton_shm.infer(self.signature, request)
         if self.signature.is_cached:
             self.signature.check_cached_answer(result, plan)
         self.chooser.last_output_bytes = sum([array.nbytes for array in result.values()])
         if (device := device_of(arrays)) is not None:
             outputs_to_device(result, device)
+        if request.in_config_shapes:
+            result.update(self.signature.to_config_shapes("output", result))
         return result
 
-    def _send_no_rows(self, arrays: dict[str, Any], request: Request) -> dict[str, Any]:
+    def _send_no_rows(self, arrays: dict[str, Any], request: Request) -> Result:
         """Triton's Python backend never answers a batch of no rows, so ours go inside a descriptor."""
         if not self.signature.why_no_descriptors:
             inline = {name: np.empty(array.shape, array.dtype) for name, array in arrays.items()}

@@ -10,7 +10,8 @@ from typing import Any
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._control.operations import Control, endpoint_apart
-from amdinfer_client._protocols.base import Protocol
+from amdinfer_client._protocols.base import Protocol, garbled
+from amdinfer_client._protocols.common import GARBLED
 from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.route import Route
 from amdinfer_client._routing.signature import Signature, names_our_worker
@@ -158,7 +159,10 @@ class Router:
             with asking():
                 vouched = self._control.runs_worker(request.key[0], request.left())
             has_worker = beacon.is_lit(config) if vouched is None else vouched
-        return Signature(*request.key, config, has_worker)
+        try:
+            return Signature(*request.key, config, has_worker)
+        except GARBLED as error:
+            raise garbled(error) from None
 
     def _config(self, request: Request) -> dict[str, Any]:
         model, version = request.key

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -51,8 +52,7 @@ class Signature:
             self._on_wire = {key: config_tensors(config, key, reshaped=False) for key in ("input", "output")}
         except (TypeError, ValueError) as error:
             raise errors.BadStatus(f"model '{self.name}' cannot be called: {error}") from None
-        has_bytes = any(tensor.dtype.hasobject for tensors in self._on_wire.values() for tensor in tensors)
-        self.ours = self.has_worker and not (self.streaming or has_bytes or "sequence_batching" in config)
+        self.ours = self.has_worker and not (self.streaming or "sequence_batching" in config)
         """Whether it is called in its worker's own shapes, and by descriptor unless it has a cache."""
         self.inputs, self.outputs = (config_tensors(config, key, self.ours) for key in ("input", "output"))
 
@@ -103,11 +103,48 @@ class Signature:
             if seen.dims != sent.dims
         }
 
+    def accept_shapes(self, arrays: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """Inputs in the model's shapes, and whether they came in those of the config's `dims` instead."""
+        own = {tensor.name: tensor for tensor in self.inputs}
+        as_listed = {
+            tensor.name: _reshaped(array, tensor.dims, own[tensor.name].dims)
+            for tensor in (self._on_wire["input"] if self.wire_dims else ())
+            if (array := arrays.get(tensor.name)) is not None
+            and tensor.accepts(array.dtype, array.shape)
+            and not own[tensor.name].accepts(array.dtype, array.shape)
+        }
+        return arrays | as_listed, bool(as_listed)
+
+    def to_config_shapes(self, key: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the "input" or "output" arrays that the config reshapes, as its `dims` have them."""
+        return {
+            tensor.name: _reshaped(arrays[tensor.name], tensor.dims, dims)
+            for tensor in (self.inputs if key == "input" else self.outputs)
+            if (dims := self.wire_dims.get((key, tensor.name))) and tensor.name in arrays
+        }
+
+    def to_model_shapes(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            tensor.name: _reshaped(outputs[tensor.name], dims, tensor.dims)
+            for tensor in self.outputs
+            if (dims := self.wire_dims.get(("output", tensor.name))) and tensor.name in outputs
+        }
+
     def plan_for(self, arrays: Mapping[str, Any]) -> Plan:
         try:
             return self.contract.plan_for(arrays)
         except Mismatch as error:
             raise self.rejection(error) from None
+
+    def warn_of_unheeded(self, parameters: Mapping[str, Any]) -> None:
+        """Triton would drop these with no word. An ensemble passes them on to its steps."""
+        batching = self.config.get("dynamic_batching", {})
+        for name, field, is_there in (
+            ("sequence_id", "sequence_batching", "sequence_batching" in self.config),
+            ("priority", "priority_levels", int(batching.get("priority_levels", 0))),
+        ):
+            if name in parameters and not is_there and "ensemble_scheduling" not in self.config:
+                warnings.warn(f"{name} has no effect: model '{self.name}' has no {field}", stacklevel=2)
 
     def check_cacheable(self, parameters: Mapping[str, Any]) -> None:
         if parameters.keys() - SCHEDULING_PARAMETERS:
@@ -133,3 +170,9 @@ class Signature:
 
 def _nbytes(tensor: Tensor) -> int:
     return math.prod(tensor.dims) * tensor.dtype.itemsize
+
+
+def _reshaped(array: Any, dims: Sequence[int], new_dims: Sequence[int]) -> Any:
+    """Triton's rule for a reshape: the axes that vary keep their order."""
+    varying = iter([size for size, declared in zip(array.shape, dims, strict=False) if declared == -1])
+    return array.reshape([next(varying) if size == -1 else size for size in new_dims])

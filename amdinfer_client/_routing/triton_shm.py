@@ -23,6 +23,7 @@ from amdinfer_client._protocols.base import Call, Protocol, SharedTensor
 from amdinfer_client._routing import wire
 from amdinfer_client._routing.inputs import device_of
 from amdinfer_client._routing.request import Request
+from amdinfer_client._routing.result import TRITON_SHM, Result
 from amdinfer_client._routing.signature import Signature
 from amdinfer_client._routing.unsent import MemoryUnreachable, NoRoom, Stale, asking
 from shm import forks
@@ -149,10 +150,10 @@ class TritonShm:
     def send_blanks(self, call: Call, request: Request) -> dict[str, Any]:
         """Send a call whose inputs are placeholders. Nothing reads those, so they all lie in one block."""
         block = self._allocate(max(tensor.nbytes for tensor in call.inputs.values()), None, request)
-        inputs = {name: _place(block, tensor) for name, tensor in call.inputs.items()}
+        inputs = {name: t if t.dtype == object else _place(block, t) for name, t in call.inputs.items()}
         return self._send(replace(call, inputs=inputs), request)
 
-    def infer(self, signature: Signature, request: Request) -> dict[str, Any]:
+    def infer(self, signature: Signature, request: Request) -> Result:
         arrays, plan = request.check(signature)
         device = device_of(arrays)
         blocks: list[Block] = []
@@ -197,7 +198,7 @@ class TritonShm:
                 if math.prod(place.shape) * place.dtype.itemsize > block.nbytes:
                     raise Outgrown(f"model '{signature.name}' returned more of '{name}' than it declares")
                 outputs[name] = block.view(place.shape, place.dtype)
-        return wire.in_model_shapes(signature, outputs)
+        return wire.as_result(signature, outputs, call, TRITON_SHM)
 
     def _send(self, call: Call, request: Request) -> dict[str, Any]:
         try:

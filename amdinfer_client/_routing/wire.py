@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols import wording
-from amdinfer_client._protocols.base import Call, Protocol
+from amdinfer_client._protocols.base import Call, Protocol, garbled
+from amdinfer_client._protocols.common import GARBLED, check_wire_size
 from amdinfer_client._routing.request import Request
+from amdinfer_client._routing.result import WIRE, Result
 from amdinfer_client._routing.signature import Signature
 from shm.tensors.spec import Tensor
 
@@ -19,27 +22,24 @@ from shm.tensors.spec import Tensor
 def in_wire_shapes(signature: Signature, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Triton has no scalars, and a config may ask for another shape on the wire than its model's."""
     shaped = {name: array if array.ndim else array.reshape(1) for name, array in arrays.items()}
-    if signature.wire_dims:
-        for tensor in signature.inputs:
-            if (dims := signature.wire_dims.get(("input", tensor.name))) and tensor.name in shaped:
-                shaped[tensor.name] = _reshaped(shaped[tensor.name], tensor.dims, dims)
-    return shaped
+    return shaped | signature.to_config_shapes("input", arrays) if signature.wire_dims else shaped
 
 
-def in_model_shapes(signature: Signature, outputs: dict[str, Any]) -> dict[str, Any]:
+def as_result(signature: Signature, outputs: dict[str, Any], call: Call, transport: str) -> Result:
+    result = Result(outputs)
+    result.transport, result.version = transport, call.answered_version
     if signature.wire_dims:
-        for tensor in signature.outputs:
-            if (dims := signature.wire_dims.get(("output", tensor.name))) and tensor.name in outputs:
-                outputs[tensor.name] = _reshaped(outputs[tensor.name], dims, tensor.dims)
-    return outputs
+        result.update(signature.to_model_shapes(outputs))
+    return result
 
 
 def on_host(array: Any) -> np.ndarray:
     return np.ascontiguousarray(array if type(array) is np.ndarray else array.get())
 
 
-def infer(protocol: Protocol, signature: Signature, request: Request) -> dict[str, Any]:
-    return in_model_shapes(signature, send(protocol, _call(signature, request), request))
+def infer(protocol: Protocol, signature: Signature, request: Request) -> Result:
+    call = _call(signature, request)
+    return as_result(signature, send(protocol, call, request), call, WIRE)
 
 
 def send(protocol: Protocol, call: Call, request: Request) -> dict[str, Any]:
@@ -56,32 +56,31 @@ def send(protocol: Protocol, call: Call, request: Request) -> dict[str, Any]:
         ) from error
 
 
-def stream(
-    protocol: Protocol, signature: Signature, request: Request
-) -> Generator[dict[str, np.ndarray], None, None]:
+def stream(protocol: Protocol, signature: Signature, request: Request) -> Generator[Result, None, None]:
     call = _call(signature, request)
     answers = protocol.stream(call, request.left(), request.timeout)
-    if protocol.streams_keep_shapes:
-        yield from answers
-        return
-    for tensor in (
-        *(tensor for tensor in signature.inputs if tensor.name in call.inputs),
-        *signature.outputs,
-    ):
-        if tensor.dims.count(-1) > 1 or tensor.dtype == np.float16:
-            raise errors.TransportError(f"Triton cannot stream {tensor} over HTTP; use GrpcClient")
-    try:
+    if not protocol.streams_keep_shapes:
+        sent = [tensor for tensor in signature.inputs if tensor.name in call.inputs]
+        for tensor in (*sent, *signature.outputs):
+            if tensor.dims.count(-1) > 1 or tensor.dtype.name in ("float16", "bfloat16"):
+                raise errors.TransportError(f"Triton cannot stream {tensor} over HTTP; use GrpcClient")
+    with closing(answers):
         for answer in answers:
-            found = [tensor for tensor in signature.outputs if tensor.name in answer]
-            if found:
-                yield {tensor.name: _from_json(answer[tensor.name], tensor) for tensor in found}
-    finally:
-        answers.close()
+            if outputs := answer if protocol.streams_keep_shapes else _typed(answer, signature):
+                yield as_result(signature, outputs, call, WIRE)
+
+
+def _typed(answer: Mapping[str, np.ndarray], signature: Signature) -> dict[str, np.ndarray]:
+    try:
+        return {t.name: _from_json(answer[t.name], t) for t in signature.outputs if t.name in answer}
+    except GARBLED as error:
+        raise garbled(error) from None
 
 
 def _call(signature: Signature, request: Request) -> Call:
-    arrays = in_wire_shapes(signature, request.check(signature)[0])
-    return request.call({name: on_host(array) for name, array in arrays.items()})
+    arrays, plan = request.check(signature)
+    check_wire_size(plan.input_bytes)  # Before a strided array is copied.
+    return request.call({name: on_host(array) for name, array in in_wire_shapes(signature, arrays).items()})
 
 
 def _from_json(values: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -90,9 +89,3 @@ def _from_json(values: np.ndarray, tensor: Tensor) -> np.ndarray:
     fixed = math.prod(size for size in tensor.dims if size != -1)
     shape = [values.size // max(fixed, 1) if size == -1 else size for size in tensor.dims]
     return values.astype(tensor.dtype).reshape(shape)
-
-
-def _reshaped(array: Any, dims: Sequence[int], new_dims: Sequence[int]) -> Any:
-    """Triton's rule for a reshape: the axes that vary keep their order."""
-    varying = iter([size for size, declared in zip(array.shape, dims, strict=False) if declared == -1])
-    return array.reshape([next(varying) if size == -1 else size for size in new_dims])

@@ -1,12 +1,14 @@
 """Triton's tensors and errors to and from ours.
 
-Numbers go through DLPack: under NumPy 2, older Python backends give wrong data from `as_numpy()`.
+Under NumPy 2, an older Python backend that our supervisor has not mended gives wrong data from `as_numpy()`.
+Numbers then go through DLPack, as BF16 always does.
 """
 
 from __future__ import annotations
 
 import ctypes
 import json
+from functools import cache
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +18,7 @@ import triton_python_backend_utils as pb_utils
 from amdinfer_worker.worker import Arrays, Inputs
 from shm.protocol.frames import Status
 from shm.protocol.verdicts import with_status
+from shm.tensors import dtypes, strings
 
 _ERROR_CODES = {
     Status.REJECTED: pb_utils.TritonError.INVALID_ARG,
@@ -24,6 +27,10 @@ _ERROR_CODES = {
 _rename_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
     ("PyCapsule_SetName", ctypes.pythonapi)
 )
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_TYPE_CODE_OFFSET, _DL_UINT, _DL_BFLOAT = 20, 1, 4
 # A capsule keeps only a pointer to its name, so this copy is never freed.
 _USED_NAME = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", ctypes.CDLL(None)))(
     b"used_dltensor"
@@ -45,17 +52,28 @@ class _Capsule:
         return 1, 0
 
 
+def _type_code(capsule: Any) -> ctypes.c_uint8:
+    """NumPy's DLPack has no BF16, so that crosses as uint16."""
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _TYPE_CODE_OFFSET)
+
+
+def _from_dlpack(tensor: Any) -> np.ndarray:
+    capsule = tensor.to_dlpack()
+    if _type_code(capsule).value != _DL_BFLOAT:
+        return np.from_dlpack(_Capsule(capsule))
+    _type_code(capsule).value = _DL_UINT
+    return np.from_dlpack(_Capsule(capsule)).view(dtypes.from_name("BF16"))
+
+
 def to_array(tensor: Any) -> np.ndarray:
     if not tensor.is_cpu():
         import cupy
 
         return cupy.from_dlpack(tensor).get()
     try:
-        array = np.from_dlpack(_Capsule(tensor.to_dlpack()))
-    except pb_utils.TritonModelException:  # BYTES has no DLPack form.
-        array = tensor.as_numpy()
-        if not array.dtype.hasobject:
-            raise
+        array = tensor.as_numpy() if can_carry_bytes() else _from_dlpack(tensor)
+    except pb_utils.TritonModelException:  # `as_numpy` refuses BF16.
+        array = _from_dlpack(tensor)
     array.flags.writeable = False
     return array
 
@@ -63,20 +81,31 @@ def to_array(tensor: Any) -> np.ndarray:
 def to_tensor(name: str, array: np.ndarray) -> Any:
     """`array` must be writable and contiguous."""
     if array.dtype.hasobject:
+        return pb_utils.Tensor(name, strings.as_bytes(array))
+    if can_carry_bytes() and array.dtype.kind != "V":
         return pb_utils.Tensor(name, array)
+    return _through_dlpack(name, array)
+
+
+def _through_dlpack(name: str, array: np.ndarray) -> Any:
     if not array.size:  # Triton checks the strides even of an empty array.
         strides = [array.itemsize * int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim)]
-        array = np.lib.stride_tricks.as_strided(np.empty(1, array.dtype), array.shape, strides)
-    capsule = array.__dlpack__()
+        array = np.ndarray(array.shape, array.dtype, bytearray(array.itemsize), strides=strides)
+    if array.dtype.kind == "V":
+        capsule = array.view(np.uint16).__dlpack__()
+        _type_code(capsule).value = _DL_BFLOAT
+    else:
+        capsule = array.__dlpack__()
     tensor = pb_utils.Tensor.from_dlpack(name, capsule)
     _rename_capsule(capsule, _USED_NAME)  # Triton marks it as used under a name that NumPy does not know.
     return tensor
 
 
+@cache
 def can_carry_bytes() -> bool:
     """BYTES inputs come through `as_numpy()`. A tensor made from an array would only hand that array back."""
     try:
-        return to_tensor("probe", np.array([1, 2, 3], np.uint8)).as_numpy().tolist() == [1, 2, 3]
+        return _through_dlpack("probe", np.array([1, 2, 3], np.uint8)).as_numpy().tolist() == [1, 2, 3]
     except Exception:
         return False
 

@@ -10,6 +10,7 @@ from amdinfer_worker.running.jobs import Tally
 from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
 from amdinfer_worker.transports.lanes import LaneServer
 from shm.link.attach import Attachment, Link, Links, NotAttached
+from shm.link.tickets import Claim, Ticket
 from shm.protocol import descriptor, frames
 from shm.protocol.descriptor import Purpose
 from shm.protocol.frames import MalformedFrame, Status
@@ -39,17 +40,16 @@ class Descriptors:
         self.by_reference, self.by_lane = Tally(), Tally()
         self.fallbacks = 0
         self.links = Links(engine.turns, engine.placement.attach_device)
-        self.lanes = LaneServer(engine, FrameReader(engine.contract, self.by_lane), self.links)
-        self._reader = FrameReader(engine.contract, self.by_reference)
+        self.lanes = LaneServer(engine, FrameReader(engine.contract, self.by_lane, version), self.links)
+        self._reader = FrameReader(engine.contract, self.by_reference, version)
         self._engine = engine
         self._model = model
-        self._version = version
         self._instance = int.from_bytes(os.urandom(6), "little")
 
     def receive(self, text: object, deadline: float) -> FrameJob | bytes:
         """A job to run, or the finished reply. Waits for regions until `deadline` at most."""
         try:
-            purpose, owner, frame, lane = descriptor.decode(text, self._model)
+            purpose, owner, frame, lane, ticket = descriptor.decode(text, self._model)
             if purpose == Purpose.DESCRIBE:
                 return frames.note_frame(
                     **self._engine.contract.to_json(), device=self._engine.placement.device
@@ -57,7 +57,7 @@ class Descriptors:
             if purpose == Purpose.OPEN_LANE:
                 self.lanes.open(owner, lane)
                 return frames.note_frame(instance=self._instance)
-            return self._read(frame, _LinkOnDemand(self.links, owner), deadline)
+            return self._read(frame, Ticket(*ticket), _LinkOnDemand(self.links, owner), deadline)
         except NotAttached:
             return frames.failure_frame(
                 Status.NOT_ATTACHED, "this process did not hand over its memory in time"
@@ -70,12 +70,23 @@ class Descriptors:
         self.lanes.close()
         self.links.close()
 
-    def _read(self, frame: bytes, link: _LinkOnDemand, deadline: float) -> FrameJob:
+    def _read(self, frame: bytes, ticket: Ticket, link: _LinkOnDemand, deadline: float) -> FrameJob | bytes:
         with self.links.changed:
             while True:
                 try:
-                    return self._reader.read(frame, link)
+                    job = self._reader.read(frame, link)
+                    job.claim = _claim(ticket, link) if ticket.region else None
+                    if job.claim and not job.claim.is_valid:
+                        return frames.failure_frame(Status.CLOSED, "the caller has withdrawn this request")
+                    return job
                 except NotAttached:
                     if (left := deadline - time.monotonic()) <= 0:
                         raise
                     self.links.changed.wait(left)
+
+
+def _claim(ticket: Ticket, link: _LinkOnDemand) -> Claim:
+    try:
+        return Claim(ticket, link.attach(ticket.region))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise MalformedFrame(f"the ticket does not lie within its region: {error}") from None

@@ -13,10 +13,12 @@ from amdinfer_worker.running.placement import Placement
 from amdinfer_worker.worker import Arrays, Inputs
 from shm.limits import INLINE_BYTES
 from shm.link.attach import Link, NoDevice
+from shm.link.tickets import Claim
 from shm.memory.pool import PAGE
 from shm.protocol import frames
-from shm.protocol.frames import OFFER, PLACE, SIZES, Layout, MalformedFrame, Status
+from shm.protocol.frames import ID_TENSOR, OFFER, PLACE, SIZES, Layout, MalformedFrame, Status
 from shm.protocol.handshake import Unreachable
+from shm.tensors import dtypes, strings
 from shm.tensors.contract import Contract
 
 _ndarray = np.ndarray
@@ -50,7 +52,9 @@ class FrameJob(Job):
 
     reply = b""
     offer: Offer | None = None
+    claim: Claim | None = None
     origin: Any
+    version: str
     replies: dict[tuple[Any, ...], Layout]
 
     def room(self, placement: Placement) -> dict[str, Any]:
@@ -58,13 +62,17 @@ class FrameJob(Job):
         if offer is None or offer.region.device != placement.device:
             return placement.empty_outputs(self.plan)
         for name, dtype, shape, nbytes in self.plan.known:
-            array = offer.place(name, dtype, shape, nbytes)
+            array = None if dtype.hasobject else offer.place(name, dtype, shape, nbytes)
             room[name] = placement.arrays.empty(shape, dtype) if array is None else array
         return room
 
     def finish(self, outputs: Arrays, room: Arrays, placement: Placement) -> None:
+        key: tuple[Any, ...] = ((),)
+        if self.plan.gives_strings:
+            texts = {name: array for name, array in outputs.items() if array.dtype.hasobject}
+            outputs = {**outputs, **{name: strings.flatten(strings.as_bytes(a)) for name, a in texts.items()}}
+            key = (tuple((name, array.shape) for name, array in texts.items()),)
         places = self._store(self.offer, outputs, placement) if self.offer else None
-        key: tuple[Any, ...] = ()
         fields: tuple[Any, ...] = ()
         for name, array in outputs.items():
             if places and name in places:
@@ -96,7 +104,8 @@ class FrameJob(Job):
 
     def _new_reply_layout(self, key: tuple[Any, ...]) -> Layout:
         try:
-            layout = Layout(zip(key[::4], key[1::4], key[2::4], key[3::4], strict=True))
+            note = {"version": self.version} | ({"strings": dict(key[0])} if key[0] else {})
+            layout = Layout(zip(key[1::4], key[2::4], key[3::4], key[4::4], strict=True), note)
         except MalformedFrame as error:
             raise WorkerError(f"the outputs cannot be sent: {error}. Name their axes in the worker") from None
         frames.remember(self.replies, key, layout, layout)
@@ -117,8 +126,9 @@ def _refuse_overwrites(outputs: Arrays, placed: dict[str, tuple[Any, int]], plac
 class FrameReader:
     """Turns frames into jobs. Each layout is parsed and checked once."""
 
-    def __init__(self, contract: Contract, tally: Tally) -> None:
+    def __init__(self, contract: Contract, tally: Tally, version: str = "1") -> None:
         self.tally = tally
+        self._version = version
         self._contract = contract
         self._known: dict[bytes, Any] = {}
         self._replies: dict[tuple[Any, ...], Layout] = {}
@@ -126,12 +136,12 @@ class FrameReader:
     def read(self, frame: bytes, link: Link | Any) -> FrameJob:
         """Raises NotAttached to be tried again later; Unreachable, Mismatch or MalformedFrame for good."""
         head = frame[: _sizes(frame)[1]]
-        entries, offer_start, plan, parameters = self._known.get(head) or self._learn(head)
+        entries, offer_start, plan, parameters, flat = self._known.get(head) or self._learn(head)
         inputs = Inputs()
         if parameters:
             inputs.parameters = parameters
         job = FrameJob(plan, inputs, self.tally)
-        job.replies = self._replies
+        job.replies, job.version = self._replies, self._version
         try:
             for name, dtype, shape, in_region, start in entries:
                 if in_region:
@@ -142,6 +152,8 @@ class FrameReader:
                     inputs[name] = region.view(shape, dtype, offset, False)
                 else:
                     inputs[name] = _ndarray(shape, dtype, frame, start)
+            if flat:
+                _unflatten(job, flat)
             number, offset, nbytes, fence = _offer(frame, offer_start)
             if number:
                 region = link.regions.get(number) or link.attach(number)
@@ -159,13 +171,31 @@ class FrameReader:
         parameters = layout.note.get("parameters", {})
         if not (layout.offer_start and isinstance(parameters, dict)):
             raise MalformedFrame("the frame is not a request")
-        plan = self._contract.plan(entry[:3] for entry in layout.entries)
+        texts = frames.string_shapes(layout)
+        given = {entry.name: entry[:3] for entry in layout.entries}
+        flat: dict[str, Any] = {ID_TENSOR: None} if given.pop(ID_TENSOR, None) else {}
+        given |= {name: (name, dtypes.BYTES, shape) for name, shape in texts.items()}
+        plan = self._contract.plan(given.values())
+        flat |= {name: plan.reshapes.get(name, shape) for name, shape in texts.items()}
         entries = [
-            entry._replace(shape=plan.reshapes.get(entry.name, entry.shape)) for entry in layout.entries
+            entry if entry.name in flat else entry._replace(shape=plan.reshapes.get(entry.name, entry.shape))
+            for entry in layout.entries
         ]
-        known = list(map(tuple, entries)), layout.offer_start, plan, MappingProxyType(parameters)
+        known = list(map(tuple, entries)), layout.offer_start, plan, MappingProxyType(parameters), flat
         frames.remember(self._known, head, known, layout)
         return known
+
+
+def _unflatten(job: FrameJob, shapes: dict[str, Any]) -> None:
+    inputs = job.inputs
+    for name, shape in shapes.items():
+        if type(inputs[name]) is not _ndarray:
+            raise ValueError("text is on a GPU")
+        if name == ID_TENSOR:
+            job.request_id = inputs.pop(name).tobytes().rstrip(b"\0").decode(errors="replace")
+        else:
+            inputs[name] = strings.unflatten(inputs[name], shape)
+            inputs[name].flags.writeable = False
 
 
 def refusal(error: Exception, tally: Tally) -> bytes:

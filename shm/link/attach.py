@@ -32,7 +32,7 @@ class NotAttached(Exception):
 class Attachment:
     """Something of a client's. Its memory stays valid for as long as an array refers to it."""
 
-    address = nbytes = 0
+    address = nbytes = link_number = 0
     on_device = False
     device = "cpu"
 
@@ -54,8 +54,9 @@ class Attachment:
 
 
 class MappedRegion(Attachment):
-    def __init__(self, fd: int, nbytes: int) -> None:
+    def __init__(self, fd: int, nbytes: int, link_number: int = 0) -> None:
         super().__init__()
+        self.link_number = link_number
         if not host.is_sealed(fd) or not 0 < nbytes <= os.fstat(fd).st_size:
             raise Unreachable("the region is not a memfd of its stated size, sealed against shrinking")
         memory = mmap.mmap(fd, nbytes)
@@ -185,7 +186,7 @@ class Link:
             return self._links.attach_device(notice)
         if notice.fd is None:
             raise Unreachable(handshake.NO_FILES)
-        return MappedRegion(notice.fd, notice.nbytes)
+        return MappedRegion(notice.fd, notice.nbytes, *WANT.unpack_from(notice.detail))
 
     def _detach(self, number: int) -> None:
         if region := self.regions.pop(number, None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
+from collections import deque
 from time import monotonic
 
 from shm import forks
@@ -29,13 +30,16 @@ class Lane:
         connection.setblocking(True)
         self.instance = instance
         self._connection = connection
+        self.owed: deque[object] = deque()
+        """For each frame that is unanswered, the memory that the worker may use."""
         self._unread = bytearray()
         self._spinner = Spinner()
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
         forks.watch(self)
 
-    def send(self, frame: bytes, end: float) -> None:
+    def send(self, frame: bytes, end: float, held: object = None) -> None:
+        self.owed.append(held)
         try:
             try:
                 sent = self._connection.send(frame, _SEND_FLAGS)
@@ -56,10 +60,12 @@ class Lane:
                 size = _sizes(unread)[0]
                 if size == len(unread):
                     self._unread = bytearray()
+                    self.owed.popleft()
                     return unread
                 if size < len(unread):
                     frame = unread[:size]
                     del unread[:size]
+                    self.owed.popleft()
                     return frame
             if self._spinner.resting:
                 self._spinner.resting -= 1
@@ -74,23 +80,48 @@ class Lane:
                 raise LaneClosed
             unread += data
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def arrived(self) -> list[bytearray]:
+        """The replies that have come whole. Never waits, and raises LaneClosed only if there is none."""
+        unread, replies = self._unread, []
+        try:
+            unread += (data := self._connection.recv(_READ_BYTES, _NO_WAIT))
+            ended = not data
+        except OSError as error:
+            ended = not isinstance(error, BlockingIOError)
+        while self.owed and len(unread) >= SIZES.size and (size := _sizes(unread)[0]) <= len(unread):
+            replies.append(unread[:size])
+            del unread[:size]
+            self.owed.popleft()
+        if ended and not replies:
+            raise LaneClosed
+        return replies
+
     def has_reply(self) -> bool:
         """Whether a reply, or the end of the lane, has begun to arrive."""
         return bool(self._unread or self._readable.poll(0))
 
-    def abandon(self, held: object) -> None:
-        """Close a lane with frames unanswered. `held` stays alive until the worker can no longer touch it."""
+    def abandon(self, held: object = None) -> None:
+        """Close the lane. `held`, and what is owed, stay alive until the worker can no longer touch them."""
         try:
             self._connection.shutdown(socket.SHUT_WR)
         except OSError:
-            self.close()
+            self._connection.close()
         else:
-            owner.current().hold_until_hangup(socket.socket(fileno=self._connection.detach()), held)
+            kept, self.owed = (held, self.owed), deque()
+            owner.current().hold_until_hangup(socket.socket(fileno=self._connection.detach()), kept)
 
     def close(self) -> None:
+        if self.owed:
+            self.abandon()
         self._connection.close()
 
-    reset_in_child = __del__ = close
+    def reset_in_child(self) -> None:
+        self._connection.close()
+
+    __del__ = close
 
     def _send_rest(self, rest: memoryview, end: float) -> None:
         """Go on reading meanwhile: a worker whose replies are not taken stops reading too."""

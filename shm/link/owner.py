@@ -19,14 +19,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from shm.link import listener
-from shm.memory import exports
+from shm.link.tickets import Ledger
+from shm.memory import exports, pool
 from shm.protocol import handshake
 from shm.protocol.handshake import HELLO, WANT, Kind, Notice, OwnerAddress
 
 _HELLO_SECONDS = 10.0
 _TICK_SECONDS = 2.0
 
-chores: list[Callable[[], None]] = []
+chores: list[Callable[[], None]] = [pool.collect_all]
 """Run on the owner's thread every few seconds."""
 
 
@@ -35,6 +36,7 @@ class _Peer:
     connection: socket.socket
     greet_by: float | None
     """None once it has shown the token."""
+    number: int
     received: bytes = b""
     attached: set[int] = field(default_factory=set)
 
@@ -43,6 +45,7 @@ class Owner:
     def __init__(self) -> None:
         self.address = OwnerAddress(secrets.token_bytes(16), secrets.token_bytes(16), os.geteuid())
         self.last_refusal = ""
+        self._ledger: Ledger | None = None
         self._trusted = handshake.trusted_uids()
         self._listener = listener.listen(self.address.socket_name)
         self._woken, self._wake = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -52,19 +55,31 @@ class Owner:
         self._tasks: deque[Callable[[], object]] = deque()
         self._peers: set[_Peer] = set()
         self._awaited_lanes: dict[int, queue.SimpleQueue[socket.socket]] = {}
-        self._lane_numbers = itertools.count(1)
+        self._numbers = itertools.count(1)
         threading.Thread(target=self._serve, name="shm-owner", daemon=True).start()
         exports.on_withdraw.append(lambda number: self._soon(partial(self._withdraw, number)))
 
     @contextlib.contextmanager
     def expect_lane(self) -> Iterator[tuple[int, queue.SimpleQueue[socket.socket]]]:
         """A number for a worker to call with, and the queue on which its socket will arrive."""
-        number = next(self._lane_numbers)
+        number = next(self._numbers)
         arrival = self._awaited_lanes[number] = queue.SimpleQueue()
         try:
             yield number, arrival
         finally:
             del self._awaited_lanes[number]
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            with _starting:
+                self._ledger = self._ledger or Ledger()
+        return self._ledger
+
+    def sweep(self) -> None:
+        """Let go of what requests that were given up no longer need."""
+        if self._ledger and self._ledger.is_holding:
+            self._ledger.sweep({peer.number for peer in self._peers.copy()})
 
     def hold_until_hangup(self, connection: socket.socket, held: object) -> None:
         """Keep `held` alive until the worker closes `connection`, and throw away what it sends."""
@@ -111,7 +126,7 @@ class Owner:
     def _tick(self, now: float) -> None:
         for peer in [peer for peer in self._peers if peer.greet_by and peer.greet_by < now]:
             self._drop(peer)
-        for chore in chores:
+        for chore in (self.sweep, *chores):
             _survive(chore)
 
     def _accept(self) -> None:
@@ -124,7 +139,7 @@ class Owner:
             time.sleep(0.05)  # Out of descriptors: the listener stays readable.
             return
         connection.setblocking(False)
-        peer = _Peer(connection, time.monotonic() + _HELLO_SECONDS)
+        peer = _Peer(connection, time.monotonic() + _HELLO_SECONDS, next(self._numbers))
         self._peers.add(peer)
         self._selector.register(connection, selectors.EVENT_READ, partial(self._read, peer))
         if (uid := handshake.peer_uid(connection)) not in self._trusted:
@@ -168,7 +183,10 @@ class Owner:
         if export := exports.table.get(number):
             peer.attached.add(number)
             try:
-                self._tell(peer, export.notice())
+                notice = export.notice()
+                if notice.kind == Kind.HOST:
+                    notice = notice._replace(detail=WANT.pack(peer.number))
+                self._tell(peer, notice)
             except Exception:
                 self._tell(peer, Notice(Kind.GONE, number))  # Or the worker would wait for it.
                 raise
@@ -220,6 +238,11 @@ def current() -> Owner:
             if _current is None:
                 _current = Owner()
     return _current
+
+
+def sweep() -> None:
+    if _current:
+        _current.sweep()
 
 
 def _reset_in_child() -> None:

@@ -61,10 +61,10 @@ class HostRegion:
             weakref.finalize(self, os.close, self._fd).atexit = False
             os.ftruncate(self._fd, nbytes)
             fcntl.fcntl(self._fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
-            self._bytes = np.frombuffer(mmap.mmap(self._fd, nbytes), np.uint8)
+            self.bytes = np.frombuffer(mmap.mmap(self._fd, nbytes), np.uint8)
         except OSError as error:
             raise _explain(error, nbytes) from error
-        self.address = address_of(self._bytes)
+        self.address = address_of(self.bytes)
         self.id = exports.add(self)
         _index.update(add=self)
 

@@ -20,7 +20,7 @@ VERSION = 2
 NO_OWNER = OwnerAddress(bytes(16), bytes(16), 0)
 REPLY_MARK = b"\xffamdinfer reply\xff"
 _MAGIC = b"AMDI"
-_ENVELOPE = struct.Struct("<4sBB2x16s16sIIQ8x")
+_ENVELOPE = struct.Struct("<4sBB2x16s16sIIQQQQ")
 
 
 class Purpose(IntEnum):
@@ -35,10 +35,13 @@ class Descriptor(NamedTuple):
     owner: OwnerAddress = NO_OWNER
     frame: bytes = b""
     lane: int = 0
+    ticket: tuple[int, int, int] = (0, 0, 0)
 
     def encode(self, model: str) -> str:
         """It names its model, because an ensemble would pass the parameter on to each of its steps."""
-        head = _ENVELOPE.pack(_MAGIC, VERSION, self.purpose, *self.owner, _digest(model), self.lane)
+        head = _ENVELOPE.pack(
+            _MAGIC, VERSION, self.purpose, *self.owner, _digest(model), self.lane, *self.ticket
+        )
         return binascii.b2a_base64(head + self.frame, newline=False).decode()
 
 
@@ -51,7 +54,7 @@ def decode(text: object, model: str) -> Descriptor:
         data = b""
     if len(data) < _ENVELOPE.size or not data.startswith(_MAGIC):
         raise MalformedFrame("this parameter is reserved for amdinfer_client; leave it out")
-    _, version, purpose, name, token, uid, addressee, lane = _ENVELOPE.unpack_from(data)
+    _, version, purpose, name, token, uid, addressee, lane, *ticket = _ENVELOPE.unpack_from(data)
     if version != VERSION or not Purpose.INFER <= purpose <= Purpose.OPEN_LANE:
         raise MalformedFrame(f"this worker reads descriptors of version {VERSION} only; upgrade the server")
     if addressee != _digest(model):
@@ -59,7 +62,7 @@ def decode(text: object, model: str) -> Descriptor:
     frame = data[_ENVELOPE.size :]
     if purpose == Purpose.INFER and (len(frame) < SIZES.size or SIZES.unpack_from(frame)[0] != len(frame)):
         raise MalformedFrame("the descriptor is cut short")
-    return Descriptor(purpose, OwnerAddress(name, token, uid), frame, lane)
+    return Descriptor(purpose, OwnerAddress(name, token, uid), frame, lane, tuple(ticket))
 
 
 def unwrap_reply(output: Any) -> bytearray | None:

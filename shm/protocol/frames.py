@@ -6,6 +6,9 @@
     if has_offer: u64 region, offset, size of a block for outputs; u64 CUDA event to wait for (0: none)
 
 Each part starts on a multiple of 16. A tensor is [name, type, shape, in_region].
+
+A BYTES tensor travels flat, as UINT8, with its shape under `strings` in the note. A request's id travels as
+one more UINT8 tensor, so that it does not change the head. A reply's note has the model's `version`.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from shm.tensors import dtypes
 SIZES = struct.Struct("<II")
 PLACE = struct.Struct("<QQ")
 OFFER = struct.Struct("<QQQQ")
+ID_TENSOR = "\0id"
 _ALIGNMENT = 16
 _CACHED_HEAD_BYTES = 4096
 
@@ -71,13 +75,17 @@ class Layout:
     ) -> None:
         tensors = list(tensors)
         self.note = note or {}
-        listed = [[name, dtypes.TRITON_NAMES[dtype], shape, shared] for name, dtype, shape, shared in tensors]
-        text = json.dumps([listed, self.note, has_offer], separators=(",", ":")).encode()
+        listed = [[name, dtypes.name_of(dtype), shape, shared] for name, dtype, shape, shared in tensors]
+        text = json.dumps([listed, self.note, has_offer], separators=(",", ":"), ensure_ascii=False).encode(
+            errors="backslashreplace"
+        )
         head_size = head_size or _padded(SIZES.size + len(text))
-        if head_size > limits.MAX_HEAD_BYTES or len(tensors) > limits.MAX_TENSORS:
+        count = sum(tensor[0] != ID_TENSOR for tensor in tensors)
+        if head_size > limits.MAX_HEAD_BYTES or count > limits.MAX_TENSORS:
             raise MalformedFrame(
                 f"a request or reply holds up to {limits.MAX_TENSORS} tensors, and "
-                f"{limits.MAX_HEAD_BYTES:,} bytes of names and parameters; send large values as tensors"
+                f"{limits.MAX_HEAD_BYTES:,} bytes of names and parameters, and this has {count} and "
+                f"{head_size:,}; send large values as tensors"
             )
         self.entries: list[Entry] = []
         codes, size = [f"<{head_size}s"], head_size
@@ -126,6 +134,18 @@ def parse_head(head: bytes) -> Layout:
     return layout
 
 
+def string_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
+    """The BYTES tensors of a frame from another process."""
+    listed = layout.note.get("strings", {})
+    flat = {entry.name for entry in layout.entries if (entry.dtype, len(entry.shape)) == (np.uint8, 1)}
+    try:
+        if not flat.issuperset(listed):
+            raise ValueError("they are not flat")
+        return {name: _checked_tensor(name, "UINT32", shape, False)[2] for name, shape in listed.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise MalformedFrame(f"the frame's strings cannot be read: {error!s:.200}") from None
+
+
 def note_frame(**note: Any) -> bytes:
     """A frame with no tensors."""
     return Layout(note=note).head
@@ -142,7 +162,7 @@ def remember(cache: dict[Any, Any], key: Any, value: Any, layout: Layout) -> Non
 
 
 def _checked_tensor(name: Any, type_name: Any, shape: Any, in_region: Any) -> tuple[str, np.dtype, Any, bool]:
-    dtype = dtypes.BY_TRITON_NAME[type_name]
+    dtype = dtypes.supported(dtypes.from_name(type_name))
     if not (isinstance(name, str) and isinstance(shape, list) and isinstance(in_region, bool)):
         raise ValueError("a tensor has a field of the wrong type")
     if len(shape) > dtypes.MAX_RANK or not all(type(axis) is int and axis >= 0 for axis in shape):

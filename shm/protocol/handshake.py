@@ -54,7 +54,7 @@ class Notice(NamedTuple):
     number: int = 0
     nbytes: int = 0
     detail: bytes = b""
-    """A GPU's UUID and an IPC handle, or the reason for a refusal."""
+    """A GPU's UUID and an IPC handle, the link's number for host memory, or the reason for a refusal."""
     fd: int | None = None
 
     def send(self, connection: socket.socket) -> None:

@@ -5,5 +5,5 @@ TRITON_SHM_PARAMETER = "__amdinfer_triton_shm"
 """For the metrics: a worker cannot tell Triton's shared memory from the wire by itself."""
 HIDDEN_TENSORS = frozenset({"__amdinfer_descriptor", "__amdinfer_reply"})
 """A server of 0.1.0 adds these to each model, and a config that was saved from one names them."""
-SCHEDULING_PARAMETERS = frozenset({"priority", "timeout"})
+SCHEDULING_PARAMETERS = frozenset({"priority", "timeout", "sequence_id", "sequence_start", "sequence_end"})
 """Triton acts on these itself."""

@@ -43,6 +43,7 @@ class Plan:
     """The required outputs whose whole shape is settled."""
     row_shapes: frozenset[tuple[str, tuple[int, ...]]]
     """The inputs without their first axis. Only requests that agree on these can be merged."""
+    gives_strings: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ class Contract:
             if tensor is None or not tensor.accepts(dtype, shape):
                 raise Mismatch(f"input {mismatch(self.inputs, name, dtype, shape)}")
             row_shapes.append((name, shape[1:]))
-            input_bytes += math.prod(shape) * dtype.itemsize
+            input_bytes += (nbytes := math.prod(shape) * dtype.itemsize)
+            if nbytes > limits.MAX_TENSOR_BYTES:
+                raise Mismatch(
+                    f"input '{name}' is {nbytes:,} bytes; the limit is {limits.MAX_TENSOR_BYTES:,}"
+                )
             for axis, size in zip(self._axes(tensor), shape, strict=True):
                 if isinstance(axis, str) and sizes.setdefault(axis, size) != size:
                     raise Mismatch(f"input '{name}' has {size} along its {axis} axis; expected {sizes[axis]}")
@@ -94,7 +99,10 @@ class Contract:
         if any(output.nbytes > limits.MAX_TENSOR_BYTES for output in known):
             raise Mismatch(f"an output would pass the limit of {limits.MAX_TENSOR_BYTES:,} bytes; send less")
         output_bytes = sum(output.nbytes for output in known)
-        return Plan(rows, input_bytes, output_bytes, reshapes, outputs, known, frozenset(row_shapes))
+        gives_strings = any(tensor.dtype.hasobject for tensor in self.outputs)
+        return Plan(
+            rows, input_bytes, output_bytes, reshapes, outputs, known, frozenset(row_shapes), gives_strings
+        )
 
     def to_json(self) -> dict[str, Any]:
         def listed(tensors: Sequence[Tensor]) -> list[Any]:

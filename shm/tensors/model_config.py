@@ -33,7 +33,7 @@ def config_tensors(
 
 
 def instance_count(config: Mapping[str, Any]) -> int:
-    groups = config.get("instance_group", ())
+    groups = [group for group in config.get("instance_group", ()) if not group.get("passive")]
     return sum(group.get("count", 1) * max(len(group.get("gpus", ())), 1) for group in groups) or 1
 
 
@@ -55,13 +55,12 @@ def scheduler_feature(config: Mapping[str, Any]) -> str:
 
 
 def config_type(dtype: np.dtype) -> str:
-    return "TYPE_STRING" if dtype.hasobject else f"TYPE_{dtypes.TRITON_NAMES[dtypes.supported(dtype)]}"
+    return "TYPE_STRING" if dtype.hasobject else f"TYPE_{dtypes.name_of(dtypes.supported(dtype))}"
 
 
 def _dtype(entry: Mapping[str, Any]) -> np.dtype:
     name = entry.get("data_type", "TYPE_INVALID").removeprefix("TYPE_")
-    if name == "STRING":
-        return np.dtype(object)
-    if name not in dtypes.BY_TRITON_NAME:
-        raise TypeError(f"tensor '{entry['name']}' has the type {name}, which NumPy lacks; use FP32 or FP16")
-    return dtypes.BY_TRITON_NAME[name]
+    try:
+        return dtypes.from_name("BYTES" if name == "STRING" else name)
+    except KeyError:
+        raise TypeError(f"tensor '{entry['name']}' has the type {name}, which this release lacks") from None

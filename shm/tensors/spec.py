@@ -34,7 +34,7 @@ class Tensor:
             raise ValueError(f"tensor '{name}' has shape {list(shape)}; an axis is a size, -1 or a name")
         axes = tuple(axis if isinstance(axis, str) else int(axis) for axis in shape)
         object.__setattr__(self, "name", name)
-        object.__setattr__(self, "dtype", np.dtype(dtype))
+        object.__setattr__(self, "dtype", _resolved(dtype))
         object.__setattr__(self, "shape", axes)
         object.__setattr__(self, "optional", optional)
 
@@ -58,6 +58,12 @@ class Tensor:
 
     def __str__(self) -> str:
         return f"'{self.name}' {self.dtype} {list(self.dims)}"
+
+
+def _resolved(dtype: DTypeLike) -> np.dtype:
+    """`str` and `bytes` stand for BYTES, as `object` does."""
+    resolved = dtypes.resolve(dtype)
+    return dtypes.BYTES if resolved.kind in "SU" else resolved
 
 
 def describe(tensors: Sequence[Tensor]) -> str:

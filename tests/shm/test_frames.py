@@ -98,7 +98,7 @@ def test_a_head_past_a_limit_says_which(tensors, message):
 
 def test_version_2_reads_as_it_was_first_written():
     stored = read(
-        b"AMDI\x02\x01\0\0" + bytes(range(32)) + b"\xe8\x03\0\0" + b"\x68\xf2\x01\xe1" + bytes(16)
+        b"AMDI\x02\x01\0\0" + bytes(range(32)) + b"\xe8\x03\0\0" + b"\x68\xf2\x01\xe1" + bytes(32)
         + b"\x60\0\0\0\x30\0\0\0" + b'[[["x","UINT8",[2],false]],{},true]'.ljust(40)
         + b"\x07\x09".ljust(16, b"\0") + bytes(32)
     )  # fmt: skip

@@ -1,5 +1,7 @@
 import gc
+import linecache
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 import shm
 from shm.memory import exports, host, named
 from shm.memory.pool import PAGE, Pool
+from tests.support.triton import wait_until
 
 ARENA = 1 << 20
 BYTE = np.dtype(np.uint8)
@@ -41,6 +44,7 @@ def test_blocks_keep_their_bytes_and_the_pool_empties(steps):
             held.pop(size % len(held))
     assert all((array == mark).all() for mark, array in held)
     held.clear()
+    pool.collect()
     assert set(exports.table) <= before
 
 
@@ -156,3 +160,50 @@ def test_a_killed_owners_file_is_swept_and_a_live_one_is_not():
     assert (named.DIRECTORY / alive.name).exists()
     alive.close()
     assert not (named.DIRECTORY / alive.name).exists()
+
+
+def test_memory_beyond_the_spare_goes_back_with_no_further_call():
+    pool = small_pool(spare=ARENA)
+    block = pool.allocate(4 * ARENA)
+    number = block.region.id
+    del block
+    wait_until(lambda: number not in exports.table)
+
+
+def test_an_interrupt_at_any_step_is_seen_and_leaves_the_pool_sound():
+    """A tracer raises at the nth line, as a signal handler would."""
+    pool, chance, kept = small_pool(spare=ARENA), random.Random(14), []
+    for mark in range(1500):
+        lines = iter(range(chance.randrange(60), -1, -1))
+        raised = []
+
+        def tracer(frame, event, _, lines=lines, raised=raised):
+            in_pool = frame.f_code.co_filename.endswith(("pool.py", "free_list.py"))
+            # Python runs no handler between the last line of a `with` block and its `__exit__`.
+            is_with = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+            if in_pool and event == "line" and not is_with and next(lines, None) == 0:
+                raised.append(True)
+                raise KeyboardInterrupt
+            return tracer if in_pool and frame.f_code.co_filename != __file__ else None
+
+        size, seen = chance.randrange(1, ARENA // 4), False
+        sys.settrace(tracer)
+        try:
+            block = pool.allocate(size)
+            block.shrink(size := size // 2)
+            array = block.view((size,), BYTE)
+            array[:] = mark % 256
+            kept.append((mark % 256, array))
+            del block, array
+            if len(kept) > 5:
+                del kept[chance.randrange(5)]
+        except KeyboardInterrupt:
+            seen = True
+        finally:
+            sys.settrace(None)
+        assert (seen, pool.lock.locked()) == (bool(raised), False)
+        assert all((array == value).all() for value, array in kept)
+    block = array = None  # noqa: F841 - an interrupt may have left them set
+    kept.clear()
+    pool.trim()
+    assert pool._arenas == []

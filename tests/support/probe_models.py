@@ -17,7 +17,7 @@ def add_foreign(repository, name, config):
 
 
 def add_standard_probes(repository):
-    for worker_class in ("Identity", "Probe", "Rows", "Touch", "Count"):
+    for worker_class in ("Identity", "Probe", "Rows", "Touch", "Count", "Texts", "Witness"):
         add_worker(repository, worker_class.lower(), worker_class)
     add_worker(repository, "twins", "Probe", "instance_group [{kind: KIND_CPU, count: 2}]")
     add_foreign(repository, "foreign", f"max_batch_size: 4 {foreign_tensors(50_000)}")

@@ -49,6 +49,13 @@ def repository(tmp_path_factory):
     add_worker(folder, "frame", "AddOne", foreign_tensors(1_000_000))
     square = 'output {name: "y" data_type: TYPE_FP32 dims: [-1, 1] reshape {shape: [-1]}}'
     add_worker(folder, "reshaped", "AddOne", square)
+    flat = "data_type: TYPE_FP32 dims: [4] reshape {shape: [2, 2]}"
+    add_worker(
+        folder,
+        "square",
+        "Square",
+        f'max_batch_size: 4 input {{name: "x" {flat}}} output {{name: "y" {flat}}}',
+    )
     add_worker(folder, "swapped", "AddOne", foreign_tensors(3))
     for feature, config in SCHEDULED.items():
         add_worker(folder, feature.replace(" ", "_"), "Rows", f"max_batch_size: 8 {config}")
@@ -96,6 +103,41 @@ def test_a_saved_config_loses_the_hidden_tensors_that_it_names(server, client, t
 @pytest.mark.parametrize("transport", SHARING)
 def test_the_reply_survives_a_reshape_of_the_output_that_carries_it(client, transport):
     assert client.infer("reshaped", {"x": shared(3)}, transport)["y"].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (2, 2, 2)])
+def test_a_reshaped_model_answers_in_the_terms_that_it_is_asked_in(client, transport, shape):
+    x, expected = np.arange(8, dtype=np.float32).reshape(shape), np.reshape([0, 2, 1, 3, 4, 6, 5, 7], shape)
+    assert np.array_equal(client.infer("square", {"x": x}, transport)["y"], expected)
+    (result,) = amd.InferenceStage(client, "square", transport=transport).map([{"x": x}])
+    assert np.array_equal(result["y"], expected)
+    with pytest.raises(amd.RequestRejectedError, match=r"expected float32 \[-1, 2, 2\]"):
+        client.infer("square", {"x": x.reshape(1, 8)}, transport)
+
+
+def test_a_request_of_high_priority_overtakes_the_queue(server, client):
+    order = []
+
+    def call(name, **options):
+        client.infer("priority_levels", {"x": shared(8, 1)}, parameters={"sleep": 0.2}, **options)
+        order.append(name)
+
+    with ThreadPoolExecutor(9) as threads:
+        for _ in range(8):
+            threads.submit(call, "low", priority=2)
+        wait_until(lambda: metric(server, "nv_inference_pending_request_count", model="priority_levels") >= 5)
+        threads.submit(call, "high", priority=1)
+    assert len(order) == 9 and order[-2:] == ["low", "low"]
+
+
+def test_scheduling_keywords_that_a_model_cannot_heed_are_named(client):
+    with pytest.warns(UserWarning, match="priority has no effect: model 'saved' has no priority_levels"):
+        client.infer("saved", {"x": [1]}, priority=1)
+    with pytest.warns(UserWarning, match="sequence_id has no effect"):
+        client.infer("saved", {"x": [1]}, sequence_id=4, sequence_start=True)
+    for wrong in ({"sequence_end": True}, {"priority": -1}, {"sequence_id": 1.5}):
+        with pytest.raises(amd.InvalidArgumentError, match=next(iter(wrong))):
+            client.infer("saved", {"x": [1]}, **wrong)
 
 
 def test_an_input_of_fixed_size_is_not_copied(client):

@@ -162,3 +162,41 @@ class ReverseWords(Worker):
 
     def run(self, inputs, out):
         return {"reversed": inputs["words"][::-1]}
+
+
+class Texts(Worker):
+    """Returns its strings, as `bytes` and, where they are valid UTF-8, as `str`; and doubles BF16."""
+
+    inputs = (Tensor("words", bytes, [-1, "n"]), Tensor("half", "bfloat16", [-1, "m"], optional=True))
+    outputs = (Tensor("same", bytes, [-1, "n"]), Tensor("twice", "bfloat16", [-1, "m"], optional=True))
+    max_batch_size = 8
+
+    def run(self, inputs, out):
+        assert all(type(item) is bytes for item in inputs["words"].flat)
+        for place, item in np.ndenumerate(inputs["words"]):
+            out["same"][place] = item.decode() if item.isascii() else item
+        return {**out, "twice": inputs["half"] + inputs["half"]} if "half" in inputs else out
+
+
+class Square(Worker):
+    inputs = (Tensor("x", "float32", [-1, 2, 2]),)
+    outputs = (Tensor("y", "float32", [-1, 2, 2]),)
+
+    def run(self, inputs, out):
+        return {"y": inputs["x"].transpose(0, 2, 1)}
+
+
+class Witness(Worker):
+    """Notes each request's value as it finds it before and after a pause, and fills its output with it."""
+
+    inputs = (Tensor("x", "float32", ["n"]),)
+    outputs = (Tensor("y", "float32", ["n"]),)
+
+    def run(self, inputs, out):
+        x, asked = inputs["x"], inputs.parameters
+        before = float(x.min())
+        time.sleep(asked["pause"])
+        out["y"][:] = x
+        with Path(asked["log"]).open("a") as file:
+            file.write(f"{asked['value']} {before} {x.max()}\n")
+        return out
