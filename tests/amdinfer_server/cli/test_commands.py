@@ -65,9 +65,10 @@ def test_models_lists_the_same_on_both_protocols(amdinfer, server):
     assert listed == amdinfer("models", "--json", "--server", f"grpc://{server.grpc}").json
     models = {model["name"]: model for model in listed["models"]}
     assert list(models) == ["count", "double", "foreign", "masked", "probe", "resnet-50"]
+    assert [failure["name"] for failure in listed["failed"]] == ["broken"]
     assert models["count"]["streaming"] and all(model["ready"] for model in models.values())
     assert amdinfer("models", "resnet-50").out.splitlines() == [
-        "resnet-50: ready, amdinfer_onnxruntime, batches of up to 2",
+        "resnet-50: ready, amdinfer_onnxruntime, version 1, batches of up to 2",
         "  input   pixel_values float32 [-1, 3, 224, 224]",
         "  output  logits float32 [-1, 1000]",
     ]
