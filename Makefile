@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN = "$(VENV)/bin/python"
 BENCHMARKS = transports model_runtime_speed amdinfer_api onnx_worker startup scaling
 
-.PHONY: demo test lint format benchmark peers soak fuzz gpu
+.PHONY: demo test lint format hooks benchmark peers soak fuzz gpu
 
 demo: $(VENV)/.installed-demo
 	"$(VENV)/bin/amdinfer" demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-test
 format: $(VENV)/.installed-test
 	$(RUN) -m ruff check --fix .
 	$(RUN) -m ruff format .
+
+hooks: $(VENV)/.installed-test
+	$(RUN) -m pre_commit install
 
 benchmark: $(VENV)/.installed-test
 	for name in $(BENCHMARKS); do $(RUN) -m benchmarks.$$name || exit; done
@@ -40,5 +43,5 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv "$(VENV)"
 
 $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
-	$(RUN) -m pip install --quiet --editable '.[$*]'
+	$(RUN) -m pip install --editable '.[$*]'
 	touch "$@"

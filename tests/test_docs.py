@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.triton import CHECKOUT, RunningServer
 
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "examples/README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / name for name in ("README.md", "CONTRIBUTING.md", "examples/README.md")]
+PAGES += sorted(CHECKOUT.glob("docs/*.md"))
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PROGRAMS = {
     f"{page.relative_to(CHECKOUT)}-{number}": code
