@@ -16,6 +16,7 @@ from amdinfer_worker.adapter.metrics import Metrics, Sample, tally_samples, work
 from amdinfer_worker.errors import BadInput
 from amdinfer_worker.running.engine import Engine
 from amdinfer_worker.running.jobs import Job, Tally, job_for
+from amdinfer_worker.running.ledger import Ledger, is_rejection
 from amdinfer_worker.running.pulse import DIRECTORY_VARIABLE, Pulse
 from amdinfer_worker.running.turns import Turns
 from amdinfer_worker.settings import Settings
@@ -41,7 +42,8 @@ class UnaryInstance:
         except BaseException:
             self._pulse.close()
             raise
-        self._descriptors = Descriptors(self._engine, model, settings.version)
+        self._ledger = Ledger(model, settings.version, settings.directory)
+        self._descriptors = Descriptors(self._engine, model, settings.version, self._ledger)
         self._by_wire, self._by_triton_shm = Tally(), Tally()
         self._is_cached = has_cache(config)
         if self._is_cached and any(
@@ -61,11 +63,14 @@ class UnaryInstance:
         groups = [jobs] if len(jobs) == 1 else self._engine.groups(jobs)
         for group, upcoming in zip(groups, [*groups[1:], []], strict=False):
             self._engine.run(group, upcoming)
+        if len(jobs) < len(received) or any(job.failure for job in jobs):
+            self._correct_counts(requests, received)
         return [self._respond(item) for item in received]
 
     def close(self) -> None:
         try:
             self._descriptors.close()
+            self._ledger.close()
             self._metrics.close()
             self._worker.close()
         finally:
@@ -96,6 +101,15 @@ class UnaryInstance:
             status, message = self._engine.faults.explain(error, [request_id(request)])
             tally.count_refusal(status)
             return status, message
+
+    def _correct_counts(self, requests: list[Any], received: list[Any]) -> None:
+        for request, item in zip(requests, received, strict=True):
+            if not isinstance(item, Job) or item.failure:
+                inputs = request.inputs() if self._engine.contract.max_batch_size else ()
+                is_failure = not isinstance(item, bytes) or is_rejection(item)
+                self._ledger.correct(int(inputs[0].shape()[0]) if inputs else 1, is_failure)
+        if not any(isinstance(item, Job) for item in received):
+            self._ledger.take_back_call()
 
     def _respond(self, item: Job | bytes | tuple[str, str]) -> Any:
         if isinstance(item, tuple):

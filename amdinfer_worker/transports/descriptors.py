@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+from pathlib import Path
 
 from amdinfer_worker.running.engine import Engine
 from amdinfer_worker.running.jobs import Tally
-from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
+from amdinfer_worker.running.ledger import Ledger
+from amdinfer_worker.transports.framed import Answered, FrameJob, FrameReader, refusal
 from amdinfer_worker.transports.lanes import LaneServer
 from shm.link.attach import Attachment, Link, Links, NotAttached
 from shm.link.tickets import Claim, Ticket
@@ -36,11 +38,13 @@ class _LinkOnDemand:
 
 
 class Descriptors:
-    def __init__(self, engine: Engine, model: str, version: str = "1") -> None:
+    def __init__(self, engine: Engine, model: str, version: str = "1", ledger: Ledger | None = None) -> None:
         self.by_reference, self.by_lane = Tally(), Tally()
         self.fallbacks = 0
         self.links = Links(engine.turns, engine.placement.attach_device)
-        self.lanes = LaneServer(engine, FrameReader(engine.contract, self.by_lane, version), self.links)
+        lane_reader = FrameReader(engine.contract, self.by_lane, version)
+        lane_reader.read_descriptor = self._read_carried
+        self.lanes = LaneServer(engine, lane_reader, self.links, ledger or Ledger(model, version, Path()))
         self._reader = FrameReader(engine.contract, self.by_reference, version)
         self._engine = engine
         self._model = model
@@ -69,6 +73,12 @@ class Descriptors:
     def close(self) -> None:
         self.lanes.close()
         self.links.close()
+
+    def _read_carried(self, text: str) -> FrameJob:
+        """It gets a link to its own sender, never that of the lane, which is the gateway's."""
+        if isinstance(job := self.receive(text, time.monotonic() + ATTACH_SECONDS), bytes):
+            raise Answered(job)
+        return job
 
     def _read(self, frame: bytes, ticket: Ticket, link: _LinkOnDemand, deadline: float) -> FrameJob | bytes:
         with self.links.changed:

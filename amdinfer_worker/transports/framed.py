@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
@@ -23,6 +24,13 @@ from shm.tensors.contract import Contract
 
 _ndarray = np.ndarray
 _sizes, _place, _offer = SIZES.unpack_from, PLACE.unpack_from, OFFER.unpack_from
+
+
+class Answered(Unreachable):
+    """A descriptor that came down a lane is not to be run, and has this `reply`."""
+
+    def __init__(self, reply: bytes) -> None:
+        self.reply = reply
 
 
 class Offer:
@@ -85,7 +93,7 @@ class FrameJob(Job):
         self.reply = layout.pack(layout.head, *fields)
 
     def fail(self, status: str, message: str) -> None:
-        self.reply = frames.failure_frame(status, message)
+        self.failure, self.reply = (status, message), frames.failure_frame(status, message)
 
     def _store(self, offer: Offer, outputs: Arrays, placement: Placement) -> dict[str, tuple[int, int]]:
         """Put into the offered block the outputs that belong there, and return their regions and offsets."""
@@ -128,6 +136,7 @@ class FrameReader:
 
     def __init__(self, contract: Contract, tally: Tally, version: str = "1") -> None:
         self.tally = tally
+        self.read_descriptor: Callable[[str], FrameJob] | None = None
         self._version = version
         self._contract = contract
         self._known: dict[bytes, Any] = {}
@@ -136,6 +145,8 @@ class FrameReader:
     def read(self, frame: bytes, link: Link | Any) -> FrameJob:
         """Raises NotAttached to be tried again later; Unreachable, Mismatch or MalformedFrame for good."""
         head = frame[: _sizes(frame)[1]]
+        if not head and self.read_descriptor:
+            return self.read_descriptor(frame[SIZES.size :].decode("latin-1"))
         entries, offer_start, plan, parameters, flat = self._known.get(head) or self._learn(head)
         inputs = Inputs()
         if parameters:
@@ -200,6 +211,8 @@ def _unflatten(job: FrameJob, shapes: dict[str, Any]) -> None:
 
 def refusal(error: Exception, tally: Tally) -> bytes:
     """The reply to a frame that could not become a job."""
+    if isinstance(error, Answered):
+        return error.reply
     if isinstance(error, Unreachable):
         status = Status.NO_DEVICE if isinstance(error, NoDevice) else Status.UNREACHABLE
         return frames.failure_frame(status, str(error))

@@ -9,8 +9,10 @@ import socket
 import threading
 import traceback
 from collections import deque
+from time import monotonic
 
 from amdinfer_worker.running.engine import Engine
+from amdinfer_worker.running.ledger import Ledger
 from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
 from shm import limits
 from shm.link.attach import Link, Links, NotAttached
@@ -48,8 +50,9 @@ class LaneServer:
     A lane is read only while its replies are being taken, which bounds what it can queue.
     """
 
-    def __init__(self, engine: Engine, reader: FrameReader, links: Links) -> None:
+    def __init__(self, engine: Engine, reader: FrameReader, links: Links, ledger: Ledger) -> None:
         self._engine = engine
+        self._ledger = ledger
         self._reader = reader
         self._links = links
         self._depth = max(engine.contract.max_batch_size, _UPLOADS_AHEAD if engine.placement.on_device else 1)
@@ -128,10 +131,13 @@ class LaneServer:
         if len(jobs) == 1:
             self._engine.run(jobs)
             self._answer(jobs[0].origin)
+            self._ledger.enter(jobs, jobs[0].received)
             return
         groups = self._engine.groups(jobs)
         for group, upcoming in zip(groups, [*groups[1:], []], strict=False):
+            started = monotonic()
             self._engine.run(group, upcoming)
+            self._ledger.enter(group, started)
             for lane in {job.origin: None for job in group}:
                 self._answer(lane)
 
@@ -161,11 +167,12 @@ class LaneServer:
             except (NotAttached, Mismatch, MalformedFrame):
                 pass
             except Unreachable as error:  # It is reported only once.
-                self._send(lane, refusal(error, self._reader.tally))
+                self._send(lane, self._refusal(error))
                 return
             else:
                 self._engine.run((job,))
                 self._send(lane, job.reply)
+                self._ledger.enter((job,), job.received)  # Not before, when the caller would wait for it.
                 return
         lane.unread = lane.unread[lane.start :] + data
         lane.start = 0
@@ -198,7 +205,7 @@ class LaneServer:
                 self._watch(lane)
                 break
             except (Unreachable, Mismatch, MalformedFrame) as error:
-                pending.append(refusal(error, self._reader.tally))
+                pending.append(self._refusal(error))
             else:
                 job.origin = lane
                 pending.append(job)
@@ -207,6 +214,10 @@ class LaneServer:
         lane.start = start
         if pending and type(pending[0]) is bytes:
             self._answer(lane)
+
+    def _refusal(self, error: Exception) -> bytes:
+        self._ledger.enter_refusal(reply := refusal(error, self._reader.tally))
+        return reply
 
     def _answer(self, lane: _Lane) -> None:
         pending, replies = lane.pending, []

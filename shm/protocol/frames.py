@@ -151,6 +151,11 @@ def note_frame(**note: Any) -> bytes:
     return Layout(note=note).head
 
 
+def carrying(descriptor: bytes) -> bytes:
+    """A frame with no head, in which the gateway passes a caller's descriptor down a lane."""
+    return SIZES.pack(SIZES.size + len(descriptor), 0) + descriptor
+
+
 def failure_frame(status: str, message: str) -> bytes:
     return note_frame(status=status, message=message[:4000])
 
