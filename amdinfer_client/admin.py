@@ -14,8 +14,15 @@ from amdinfer_client._control.operations import HIDDEN_PREFIX as HIDDEN_PREFIX
 from amdinfer_client._protocols import wording as wording
 from amdinfer_client._protocols.base import Parameters as Parameters
 from amdinfer_client._protocols.base import Protocol as Protocol
+from amdinfer_client._protocols.raw_contents import RAW_INPUTS as RAW_INPUTS
+from amdinfer_client._protocols.raw_contents import RAW_OUTPUTS as RAW_OUTPUTS
+from amdinfer_client._protocols.raw_contents import cut_raw_contents as cut_raw_contents
+from amdinfer_client._protocols.raw_contents import raw_content_head as raw_content_head
 from amdinfer_client._routing.choosing import SHARE_FROM_BYTES as SHARE_FROM_BYTES
-from amdinfer_client._routing.request import Request
+from amdinfer_client._routing.fronting import fronting_lanes as fronting_lanes
+from amdinfer_client._routing.inputs import checked_parameters as checked_parameters
+from amdinfer_client._routing.lanes import Lanes as Lanes
+from amdinfer_client._routing.request import Request as Request
 from amdinfer_client._routing.result import LANE as LANE
 from amdinfer_client._routing.result import REFERENCE as REFERENCE
 from amdinfer_client._routing.result import TRITON_SHM as TRITON_SHM

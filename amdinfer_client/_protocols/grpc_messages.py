@@ -16,10 +16,13 @@ from tritonclient.grpc import service_pb2
 
 from amdinfer_client._protocols import common
 from amdinfer_client._protocols.base import Call, SharedTensor, garbled
+from amdinfer_client._protocols.raw_contents import (
+    RAW_INPUTS,
+    RAW_OUTPUTS,
+    cut_raw_contents,
+    raw_content_head,
+)
 
-_LENGTH_DELIMITED = 2
-_RAW_INPUT_TAG = bytes([7 << 3 | _LENGTH_DELIMITED])
-_RAW_OUTPUT_TAG = 6 << 3 | _LENGTH_DELIMITED
 _CACHED_HEADS, _CACHED_BYTES = 256, 4096
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
@@ -35,7 +38,7 @@ def encode_request(call: Call) -> bytes:
             tensors.append((name, tensor.dtype, tensor.shape, None))
             raw = common.raw_bytes(tensor)
             size += len(raw)
-            contents += _RAW_INPUT_TAG + _varint(len(raw)), raw
+            contents += raw_content_head(RAW_INPUTS, len(raw)), raw
     common.check_wire_size(size)
     head = _encode_tensors(call.model, call.version, tuple(tensors), call.asked_outputs())
     if call.parameters or call.request_id:
@@ -59,7 +62,7 @@ def _encode_tensors(model: str, version: str, inputs: tuple[Any, ...], outputs: 
 
 def decode_response(message: bytes, call: Call) -> dict[str, np.ndarray | SharedTensor]:
     try:
-        rest, contents = _cut_raw_outputs(memoryview(message))
+        rest, contents = cut_raw_contents(memoryview(message), RAW_OUTPUTS)
         call.answered_version, described, uncut = (_decode_cached if len(rest) < _CACHED_BYTES else _decode)(
             rest
         )
@@ -103,30 +106,3 @@ def _read(described: list[Any], contents: list[Any], call: Call) -> dict[str, An
 def _set_parameters(target: Any, parameters: Mapping[str, Any]) -> None:
     for key, value in parameters.items():
         setattr(target[key], _PARAMETER_FIELDS[type(value)], value)
-
-
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    encoded.append(number)
-    return bytes(encoded)
-
-
-def _cut_raw_outputs(message: memoryview) -> tuple[bytes, list[memoryview]]:
-    """Split a response into its raw contents and all else. A field of an unknown kind ends the search."""
-    rest, contents, start = [], [], 0
-    while start < len(message) and message[start] & 0x87 == _LENGTH_DELIMITED:
-        body, length, shift = start + 1, 0, 0
-        while True:
-            byte = message[body]
-            body, length, shift = body + 1, length | (byte & 0x7F) << shift, shift + 7
-            if byte < 0x80:
-                break
-        if message[start] == _RAW_OUTPUT_TAG:
-            contents.append(message[body : body + length])
-        else:
-            rest.append(message[start : body + length])
-        start = body + length
-    return b"".join([*rest, message[start:]]), contents

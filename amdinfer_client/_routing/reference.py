@@ -49,7 +49,7 @@ class Reference:
     """Made with one request, which asks the worker for its declaration."""
 
     def __init__(
-        self, protocol: Protocol, signature: Signature, triton_shm: TritonShm, request: Request
+        self, protocol: Protocol, signature: Signature, triton_shm: TritonShm | None, request: Request
     ) -> None:
         self.signature = signature
         self._protocol = protocol

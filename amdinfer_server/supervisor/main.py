@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -17,10 +17,12 @@ import psutil
 from amdinfer_server.errors import NotFound, ServerError
 from amdinfer_server.repository.folders import is_remote
 from amdinfer_server.supervisor.capabilities import Capabilities
+from amdinfer_server.supervisor.front import Front
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.models import Models
 from amdinfer_server.supervisor.operations import ClientOperations, Operations, OwnerOperations
 from amdinfer_server.supervisor.options import Options
+from amdinfer_server.supervisor.repository_api import RepositoryApi
 from amdinfer_server.supervisor.service import Desk, open_socket
 from amdinfer_server.supervisor.supervisor import Supervisor
 from amdinfer_server.supervisor.workspace import Workspace
@@ -40,6 +42,7 @@ class _Parts:
     supervisor: Supervisor
     models: Models
     operations: Operations
+    front: Front | None
 
 
 def serve(options: Options, on_ready: Callable[[], None] | None = None, monitor: bool = False) -> None:
@@ -58,27 +61,34 @@ def serve(options: Options, on_ready: Callable[[], None] | None = None, monitor:
         if options.has_repository_key:
             models.offer_all()
         services = [s for s in supervisor.session().services.values() if getattr(options, s.name)]
+        if parts.front:
+            parts.front.open(lambda: supervisor.stop_requests > 0)
+            services = list(parts.front.services.values())
         log.info("ready: %s", ", ".join(f"{service.name} on {service.address}" for service in services))
         if on_ready:
             on_ready()
-        _attend(supervisor, models.offer_all if options.has_repository_key else None)
+        _attend(parts, models.offer_all if options.has_repository_key else None)
 
 
 def serve_owner(options: Options, owner_pid: int, announce: Callable[[Path], None]) -> None:
     """Serve for a script's `Server`, for as long as that script lives. Triton starts when it is needed."""
     with _assembled(options) as parts:
         supervisor = parts.supervisor
-        own = OwnerOperations(supervisor, parts.models).table()
+        own = OwnerOperations(supervisor, parts.models, parts.front).table()
         path = supervisor.workspace.path / "owner.sock"
         open_socket(path, Desk({**parts.operations, **own}, patience=0.5))
         announce(path)
         threading.Thread(target=_stop_with, args=(owner_pid, supervisor), daemon=True).start()
-        _attend(supervisor)
+        _attend(parts)
 
 
 @contextmanager
 def _assembled(options: Options) -> Iterator[_Parts]:
-    options.repositories = [r if is_remote(r) else os.path.abspath(r) for r in options.repositories]
+    # A copy, since a gateway moves its listeners.
+    options = replace(
+        options, repositories=[r if is_remote(r) else os.path.abspath(r) for r in options.repositories]
+    )
+    front: Front | None = None
     supervisor: Supervisor | None = None
 
     def request_stop(number: int, _: object) -> None:
@@ -92,18 +102,29 @@ def _assembled(options: Options) -> Iterator[_Parts]:
     named.sweep()
     workspace = Workspace()
     try:
+        front = Front.if_wanted(options, workspace)
         launcher = Launcher(options, workspace)
+        if front:
+            front.prepare(launcher.locks.flags())
         supervisor = Supervisor(options, workspace, launcher)
         models = Models(supervisor)
         operations = ClientOperations(supervisor, models, Capabilities(launcher.environment())).table()
         open_socket(workspace.relay_socket, Desk(operations, _RELAY_PATIENCE))
-        yield _Parts(supervisor, models, operations)
+        if front:
+            open_socket(
+                front.socket_path, Desk(RepositoryApi(supervisor, models, operations).table(), patience=1)
+            )
+        yield _Parts(supervisor, models, operations, front)
     except ServerError:
         if not (supervisor and supervisor.stop_requests):
             raise
     finally:
+        if supervisor and front:
+            options.drain_seconds = front.drain(lambda: supervisor.stop_requests > 1)
         if supervisor:
             supervisor.stop()
+        if front:
+            front.close()
         workspace.close()
 
 
@@ -117,9 +138,12 @@ def _stop_with(owner_pid: int, supervisor: Supervisor) -> None:
     supervisor.request_stop()  # Nobody is left to drain for.
 
 
-def _attend(supervisor: Supervisor, chore: Callable[[], None] | None = None) -> None:
+def _attend(parts: _Parts, chore: Callable[[], None] | None = None) -> None:
+    supervisor = parts.supervisor
     while not supervisor.stop_requests:
         supervisor.attend()
+        if parts.front:
+            parts.front.attend(lambda: supervisor.stop_requests > 0)
         if chore:
             chore()
         supervisor.rest(_LOADING_ROUND_SECONDS if supervisor.endpoints.loading() else _ROUND_SECONDS)

@@ -38,6 +38,12 @@ class Service:
         return f"[{host}]:{self.listener.port}" if ":" in host else f"{host}:{self.listener.port}"
 
     @property
+    def bound_address(self) -> str:
+        """As gRPC takes it."""
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        return self.address if self.socket_path else f"{host}:{self.listener.port}"
+
+    @property
     def _host(self) -> str:
         return self.listener.host.removeprefix("ipv6:").strip("[]")
 
@@ -53,14 +59,23 @@ class Service:
 
     def require_free(self) -> None:
         """Triton would find out only after loading every model."""
-        if self.socket_path or self.listener.shared:
-            return
-        family, kind, _, _, address = self._resolve()[0]
+        if not (self.socket_path or self.listener.shared):
+            self.bind().close()
+
+    def bind(self) -> socket.socket:
+        """A socket at its address, which does not listen yet."""
+        family, *_, address = (socket.AF_UNIX, self.socket_path) if self.socket_path else self._resolve()[0]
+        bound = socket.socket(family)
         try:
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
+            if not self.socket_path:
+                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, self.listener.shared)
+            elif Path(self.socket_path).is_socket() and not self.is_open():
+                Path(self.socket_path).unlink()
+            bound.bind(address)
+            return bound
         except OSError as error:
+            bound.close()
             cause = "the port is taken" if error.errno == errno.EADDRINUSE else error.strerror
             raise ServerError(
                 f"cannot listen on {self.listener.host}:{self.listener.port} for {self.name}: {cause}; "

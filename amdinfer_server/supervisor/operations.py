@@ -14,6 +14,7 @@ from amdinfer_server.repository.names import is_valid_name
 from amdinfer_server.repository.recipes import worker_recipe
 from amdinfer_server.repository.versions import version_number
 from amdinfer_server.supervisor.capabilities import Capabilities
+from amdinfer_server.supervisor.front import Front
 from amdinfer_server.supervisor.models import Models
 from amdinfer_server.supervisor.options import LOOPBACK, Listener
 from amdinfer_server.supervisor.rollouts import Wish
@@ -120,8 +121,9 @@ class ClientOperations:
 
 
 class OwnerOperations:
-    def __init__(self, supervisor: Supervisor, models: Models) -> None:
+    def __init__(self, supervisor: Supervisor, models: Models, front: Front | None) -> None:
         self._supervisor = supervisor
+        self._front = front
         self._models = models
         self._grants = supervisor.workspace.grants
 
@@ -131,7 +133,11 @@ class OwnerOperations:
 
     def listen(self, http: int, grpc: int) -> None:
         """0 closes a port."""
-        self._supervisor.listen(*(Listener(LOOPBACK, port) if port else None for port in (http, grpc)))
+        on_http, on_grpc = (Listener(LOOPBACK, port) if port else None for port in (http, grpc))
+        if self._front:
+            self._front.listen(on_http, on_grpc, self._supervisor.session)
+        else:
+            self._supervisor.listen(on_http, on_grpc)
 
     def grpc_address(self) -> str:
         return self._supervisor.session().services["grpc"].address

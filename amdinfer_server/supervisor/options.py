@@ -14,6 +14,7 @@ from pathlib import Path
 import webencodings
 
 from amdinfer_server.errors import InvalidRequest
+from amdinfer_server.supervisor.front_options import FrontOptions, add_front_flags, read_front_flags
 
 LOOPBACK = "127.0.0.1"
 NETWORK_FLAG = "--expose-vulnerable-triton"
@@ -59,6 +60,7 @@ class Options:
     copy_limit_mb: int = 4096
     state_folder: Path = field(default_factory=lambda: _state_folder(None))
     config_name: str = ""
+    front: FrontOptions = field(default_factory=FrontOptions)
     quiet: bool = False
 
     @property
@@ -105,6 +107,7 @@ def add_own_flags(parser: argparse.ArgumentParser) -> None:
         ("--copy-limit-mb", _count, Options.copy_limit_mb, "the most of one model to copy for its restarts"),
     ]:
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default: %(default)s)")
+    add_front_flags(parser, boolean, seconds)
 
 
 def read_own_flags(args: argparse.Namespace) -> Options:
@@ -124,6 +127,7 @@ def read_own_flags(args: argparse.Namespace) -> Options:
         zombie_limit=args.zombie_limit,
         endpoint_limit=args.endpoint_limit,
         queue_limit=args.queue_limit,
+        front=read_front_flags(args),
         copy_limit_mb=args.copy_limit_mb,
         state_folder=_state_folder(args.state_dir),
     )

@@ -134,14 +134,17 @@ class Session:
             return False
         return bool(config.get("model_transaction_policy", {}).get("decoupled"))
 
+    def index(self) -> list[dict[str, Any]]:
+        try:
+            return self._api.repository_index(_CALL_SECONDS)
+        except client_errors.BadStatus as error:
+            raise ServerError(f"Triton does not answer its supervisor: {error}") from error
+
     def states(self) -> dict[str, set[str]]:
         """The states of each model's versions, such as READY and UNLOADING."""
         states: dict[str, set[str]] = {}
-        try:
-            for row in self._api.repository_index(_CALL_SECONDS):
-                states.setdefault(row["name"], set()).add(row.get("state", ""))
-        except client_errors.BadStatus as error:
-            raise ServerError(f"Triton does not answer its supervisor: {error}") from error
+        for row in self.index():
+            states.setdefault(row["name"], set()).add(row.get("state", ""))
         return states
 
     def drain(self, seconds: float, is_cancelled: Callable[[], bool]) -> None:

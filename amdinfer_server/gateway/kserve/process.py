@@ -1,0 +1,107 @@
+"""A gateway process. Its supervisor writes lines to it: the settings, then "open", then "drain".
+
+It answers the last two with a line when they are done, and ends when the supervisor's pipe closes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from amdinfer_server.gateway.kserve.http_routes import Caller
+from amdinfer_server.gateway.kserve.listener import Listener
+from amdinfer_server.gateway.kserve.parts import Parts
+from amdinfer_server.gateway.kserve.settings import Settings
+from amdinfer_server.gateway.kserve.wire import Wire
+from shm.memory import host
+
+_CHORE_SECONDS = 0.1
+_WARM_SECONDS = 5
+
+
+class Gateway:
+    def __init__(self, settings: Settings) -> None:
+        self._parts = Parts(settings)
+        self._grpc: Any = None
+        self._trimmed_at = 0.0
+        self._services: list[Any] = [
+            Listener(
+                socket.socket(fileno=number),
+                partial(self._serve, name),
+                settings.limits,
+                settings.http_tls if name == "http" else None,
+            )
+            for name, number in settings.sockets.items()
+        ]
+        if settings.grpc_address:
+            from amdinfer_server.gateway.kserve.grpc_service import GrpcService
+
+            self._grpc = GrpcService(self._parts)
+            self._services.append(self._grpc)
+
+    def open(self) -> None:
+        for service in reversed(self._services):
+            service.start()
+        for chore in (self._tidy, self._parts.plane.review):  # The second may wait for Triton.
+            threading.Thread(target=_repeat, args=(chore,), daemon=True).start()
+
+    def drain(self) -> None:
+        self._parts.is_draining = True
+        for service in self._services:
+            service.close()
+        while any(service.is_busy() for service in self._services):
+            time.sleep(0.01)
+
+    def _serve(self, service: str, wire: Wire, is_local: bool) -> None:
+        Caller(self._parts, wire, is_local, service).serve()
+
+    def _tidy(self) -> None:
+        parts = self._parts
+        if self._grpc:
+            self._grpc.reads.attend()
+        parts.books.note_queues(parts.plane.models())
+        if self._trimmed_at < parts.budget.last_used_at < time.monotonic() - _WARM_SECONDS:
+            self._trimmed_at = time.monotonic()
+            host.pool.trim()
+
+
+def _repeat(chore: Callable[[], None]) -> None:
+    try:
+        while True:
+            time.sleep(_CHORE_SECONDS)
+            chore()
+    except Exception:  # Limits depend on it, so the supervisor had better start another gateway.
+        logging.exception("a chore failed")
+        os._exit(1)
+
+
+def main() -> None:
+    # A signal to the whole group of processes is the supervisor's to act on, in the right order.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    logging.basicConfig(format="gateway: %(message)s")
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if line := sys.stdin.buffer.readline():
+        gateway = Gateway(Settings.from_line(line))
+
+        def obey(order: str) -> None:
+            try:
+                getattr(gateway, order)()
+            except (OSError, RuntimeError) as error:
+                order = str(error)
+            print(order, flush=True)
+
+        for line in sys.stdin.buffer:
+            threading.Thread(target=obey, args=(line.decode().strip(),), daemon=True).start()
+    os._exit(0)
