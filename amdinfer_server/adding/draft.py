@@ -1,4 +1,4 @@
-"""Makes a model's folder appear whole or not at all, even if this process is killed."""
+"""Makes a model's folder, or a version of it, appear whole or not at all, even if this process is killed."""
 
 from __future__ import annotations
 
@@ -19,20 +19,21 @@ _WORKSHOP = ".amdinfer-add"
 log = logging.getLogger(__name__)
 
 
-def check_vacant(folder: Path, replace: bool) -> None:
+def model_at(folder: Path) -> Path | None:
+    """The model that has this place in its repository, or None if the place is free."""
     if os.path.lexists(folder.parent) and not folder.parent.is_dir():
         raise InvalidRequest(f"the repository {folder.parent} is not a folder")
     if not os.path.lexists(folder):
-        return
-    if not any(folder in (model, model.parent) for model in list_models([str(folder.parent)])):
-        raise InvalidRequest(f"{folder} exists and is not a model; move it away, or choose another --name")
-    if not replace:
-        raise InvalidRequest(f"{folder} exists; choose another --name, or replace it with --force")
+        return None
+    for model in list_models([str(folder.parent)]):
+        if folder in (model, model.parent):
+            return model
+    raise InvalidRequest(f"{folder} exists and is not a model; move it away, or choose another --name")
 
 
 @contextlib.contextmanager
 def draft_folder(folder: Path, replace: bool) -> Iterator[Path]:
-    """An empty folder, which becomes `folder` if the block ends well."""
+    """An empty folder. If the block ends well it becomes `folder`, or its entries join the model there."""
     repository = folder.parent
     workshop = repository / _WORKSHOP
     draft, old = workshop / "new", workshop / "old" / folder.name
@@ -45,8 +46,12 @@ def draft_folder(folder: Path, replace: bool) -> Iterator[Path]:
                 yield draft
                 for file in [*draft.rglob("*"), draft]:
                     _flush(file)
-                check_vacant(folder, replace)
-                if os.path.lexists(folder):
+                if (model := model_at(folder)) and not replace:
+                    # The config first: what it gains concerns only a version that is still to come.
+                    for entry in sorted(entries(draft), key=Path.is_dir):
+                        entry.rename((model / entry.name).resolve())
+                    return
+                if model:
                     old.parent.mkdir()
                     folder.rename(old)
                 draft.rename(folder)

@@ -15,7 +15,7 @@ from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.labels import labels_in_json
 from amdinfer_worker.onnx_serving.model_reader import data_files
 
-MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".ts", ".torchscript")
+MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".ts", ".torchscript", ".pt2", ".py")
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 

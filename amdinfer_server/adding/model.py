@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from amdinfer_client.admin import CONTROL_MODEL
-from amdinfer_server.adding import hub, torchscript
-from amdinfer_server.adding.config import config_text
-from amdinfer_server.adding.draft import check_vacant, draft_folder
+from amdinfer_server.adding import hub, python_worker, torchscript
+from amdinfer_server.adding.config import config_text, with_notes
+from amdinfer_server.adding.draft import draft_folder, model_at
+from amdinfer_server.adding.existing import ONNX, PYTHON, TORCH, Existing
 from amdinfer_server.adding.files import copy_files, is_torchscript, onnx_files
 from amdinfer_server.bundled import blaming, bundled_worker
 from amdinfer_server.errors import InvalidRequest, NotFound
@@ -24,7 +28,9 @@ from amdinfer_server.repository.names import check_name, is_valid_name, paramete
 from amdinfer_worker.config import contract_from, settings_from
 from shm.tensors.contract import Contract
 
-_WORKERS = {"amdinfer_onnxruntime": "OnnxWorker", "amdinfer_ptzendnn": "PyTorchWorker"}
+log = logging.getLogger(__name__)
+
+_WORKERS = {ONNX: "OnnxWorker", TORCH: "PyTorchWorker"}
 _SERVING_ONLY = ("provider", "device", "zentorch")
 """Parameters that need what only the serving machine may have."""
 
@@ -49,6 +55,9 @@ class Added:
     folder: Path
     backend: str
     contract: Contract
+    version: int = 1
+    is_served: bool = True
+    """Whether the config's `version_policy` picks this version."""
 
 
 def add_model(source: str, repository: Path, wishes: Wishes) -> Added:
@@ -57,33 +66,65 @@ def add_model(source: str, repository: Path, wishes: Wishes) -> Added:
     if not from_hub:
         _check_local(file, wishes)
     folder = repository / _name(wishes.name, source.partition("/")[2] if from_hub else _stem(file))
-    check_vacant(folder, wishes.replace)
-    parameters = parameter_texts(wishes.parameters)
+    model_at(folder)  # Refuses before a download.
+    wishes = replace(wishes, parameters=parameter_texts(wishes.parameters))
     known_labels: Sequence[str] = ()
     if from_hub:
         download = hub.fetch(source, wishes.hub_file, wishes.revision)
         file, known_labels = download.file, download.labels
         wishes = replace(wishes, pixels=wishes.pixels or download.pixels)
-    if wishes.pixels:
-        parameters[hints.PIXELS] = wishes.pixels
-
     with blaming(source):
-        config, files = _plan(file, wishes)
-        config["parameters"] = {key: {"string_value": value} for key, value in parameters.items()}
+        backend, files = _kind_and_files(file, repository, wishes)
+        # The version's number is settled under the repository's lock.
         with draft_folder(folder, wishes.replace) as draft:
+            if not wishes.replace and (model := model_at(folder)):
+                return _add_version(draft, Existing(model), backend, files, wishes, known_labels)
+            config = _new_config(backend, file, wishes)
             copy_files(files, draft / "1")
-            with waiting("trying the model"):
-                contract = _try({"name": folder.name, **config}, draft / "1", wishes.trial)
-            labels = _labels(contract, wishes.labels, known_labels)
-            (draft / CONFIG).write_text(config_text(config, labels), encoding="utf-8")
-    return Added(folder, config["backend"], contract)
+            contract = _try(backend, {"name": folder.name, **config}, draft / "1", wishes.trial)
+            notes = _notes(contract, wishes, known_labels)
+            (draft / CONFIG).write_text(with_notes(config_text(config), notes), encoding="utf-8")
+    return Added(folder, backend, contract)
+
+
+def _add_version(
+    draft: Path,
+    model: Existing,
+    backend: str,
+    files: Mapping[str, Path],
+    wishes: Wishes,
+    known_labels: Sequence[str],
+) -> Added:
+    model.check_takes(backend, wishes.batch_size, wishes.parameters)
+    version, config = model.next_version, {**model.config, "name": model.folder.name}
+    folder = draft / str(version)
+    if wishes.inputs and not torchscript.lists(config, wishes.inputs):
+        raise model.conflict("--input")
+    copy_files(model.placed(files), folder)
+    contract = _try(backend, config, folder, wishes.trial)
+    # Written out even if it is inherited, when a deleted version of this number has left a note behind.
+    notes = {key: hints.hint(config, key, version - 1) for key in (hints.PIXELS, hints.CLASS_NAMES)}
+    notes |= _notes(contract, wishes, known_labels)
+    if (count := len(notes[hints.CLASS_NAMES].splitlines())) and count not in _class_counts(contract):
+        log.warning("the %d labels of the version before do not fit this one; give it --labels", count)
+        notes[hints.CLASS_NAMES] = ""
+    changed = {
+        f"{key}.{version}": note
+        for key, note in notes.items()
+        if note.strip() != hints.hint(config, key, version)
+    }
+    if changed:
+        (draft / model.file.name).write_text(with_notes(model.text, changed), encoding="utf-8")
+        if model.file.exists():
+            shutil.copymode(model.file, draft / model.file.name)
+    return Added(model.folder, config.get("backend", backend), contract, version, model.serves_next)
 
 
 def _check_local(file: Path, wishes: Wishes) -> None:
-    if file.is_dir():
+    if file.is_dir() and not python_worker.is_worker(file):
         inside = sorted(entry.name for entry in file.iterdir() if entry.suffix.lower() in hub.MODEL_SUFFIXES)
         raise InvalidRequest(f"{file} is a folder; name the model file in it ({', '.join(inside) or 'none'})")
-    if not file.is_file():
+    if not (file.is_file() or file.is_dir()):
         raise NotFound(f"there is no file {file}; name a model file, or OWNER/NAME on Hugging Face")
     if wishes.hub_file or wishes.revision:
         raise InvalidRequest(f"--file and --revision are for Hugging Face, and {file} is a file here")
@@ -91,8 +132,12 @@ def _check_local(file: Path, wishes: Wishes) -> None:
 
 def _stem(file: Path) -> str:
     """Exporters call every file model.onnx, so there the folder has the telling name."""
-    folders = [part for part in file.absolute().parent.parts[1:] if not re.fullmatch(r"\d+|onnx|\.\.", part)]
-    return folders[-1] if file.stem.lower() == "model" and folders else file.stem
+    file = Path(os.path.abspath(file))
+    folders = [part for part in file.parent.parts[1:] if not re.fullmatch(r"\d+|onnx", part)]
+    stem = file.name if file.is_dir() else file.stem
+    return (
+        folders[-1] if (stem.lower() == "model" or (file.is_dir() and stem.isdecimal())) and folders else stem
+    )
 
 
 def _name(chosen: str | None, natural: str) -> str:
@@ -104,32 +149,51 @@ def _name(chosen: str | None, natural: str) -> str:
     return name
 
 
-def _plan(file: Path, wishes: Wishes) -> tuple[dict[str, Any], dict[str, Path]]:
-    """The config, and the files by their names in the version folder."""
-    batching = {"max_batch_size": wishes.batch_size} if wishes.batch_size else {}
-    if is_torchscript(file):
-        with waiting("finding the model's outputs"):
-            tensors = torchscript.tensors(file, wishes.inputs, batched=bool(batching))
-        return {"backend": "amdinfer_ptzendnn", **batching, **tensors}, {"model.pt": file}
+def _kind_and_files(file: Path, repository: Path, wishes: Wishes) -> tuple[str, dict[str, Path]]:
+    """The backend, and the files by their names in the version folder."""
+    is_worker = python_worker.is_worker(file)
+    if not is_worker and is_torchscript(file):
+        return TORCH, {"model.pt": file}
     if wishes.inputs:
-        raise InvalidRequest("an ONNX file lists its own inputs; leave --input out")
-    # Named, the backend is ours also on a Triton that has NVIDIA's, which would copy every tensor.
-    return {"backend": "amdinfer_onnxruntime", **batching}, onnx_files(file)
+        raise InvalidRequest("only TorchScript needs to be told its inputs; leave --input out")
+    # Named, the ONNX backend is ours also on a Triton that has NVIDIA's, which would copy every tensor.
+    return (PYTHON, python_worker.worker_files(file, repository)) if is_worker else (ONNX, onnx_files(file))
 
 
-def _try(config: dict[str, Any], version: Path, opening: bool) -> Contract:
-    worker = bundled_worker(config["backend"], _WORKERS[config["backend"]])
-    settings = settings_from(config, version)
-    portable = {key: value for key, value in settings.parameters.items() if key not in _SERVING_ONLY}
-    settings = replace(settings, parameters={**portable, "zentorch": "false"})
-    contract = contract_from(worker.declare(settings), settings)
-    if opening:
-        worker(settings).close()
-    return contract
+def _new_config(backend: str, file: Path, wishes: Wishes) -> dict[str, Any]:
+    config: dict[str, Any] = {"backend": backend}
+    if wishes.batch_size:
+        config["max_batch_size"] = wishes.batch_size
+    if backend == TORCH:
+        with waiting("finding the model's outputs"):
+            config |= torchscript.tensors(file, wishes.inputs, batched=bool(wishes.batch_size))
+    return {**config, "parameters": {key: {"string_value": text} for key, text in wishes.parameters.items()}}
 
 
-def _labels(contract: Contract, file: Path | None, known: Sequence[str]) -> Sequence[str]:
-    counts = [count for tensor in contract.outputs if (count := class_count(tensor.dtype, tensor.dims))]
-    if file:
-        return read_labels(file, counts)
-    return known if len(known) in counts else ()
+def _try(backend: str, config: dict[str, Any], version: Path, opening: bool) -> Contract:
+    with waiting("trying the model"):
+        if backend == PYTHON:
+            return python_worker.try_worker(config, version, opening)
+        worker_class = bundled_worker(backend, _WORKERS[backend])
+        settings = settings_from(config, version)
+        portable = {key: value for key, value in settings.parameters.items() if key not in _SERVING_ONLY}
+        settings = replace(settings, parameters={**portable, "zentorch": "false"})
+        contract = contract_from(worker_class.declare(settings), settings)
+        if opening:
+            with closing(worker_class(settings)) as worker:
+                if backend == TORCH and version.name != "1":
+                    torchscript.check_runs(worker, contract)
+        return contract
+
+
+def _notes(contract: Contract, wishes: Wishes, known_labels: Sequence[str]) -> dict[str, str]:
+    notes = {hints.PIXELS: wishes.pixels} if wishes.pixels else {}
+    counts = _class_counts(contract)
+    labels = read_labels(wishes.labels, counts) if wishes.labels else known_labels
+    if len(labels) in counts:
+        notes[hints.CLASS_NAMES] = "".join(" ".join(label.split()) + "\n" for label in labels)
+    return notes
+
+
+def _class_counts(contract: Contract) -> list[int]:
+    return [count for tensor in contract.outputs if (count := class_count(tensor.dtype, tensor.dims))]

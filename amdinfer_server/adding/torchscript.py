@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy as np
 
 from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.made_up import made_up
+from amdinfer_worker import Inputs, Worker
 from shm.tensors import dtypes
-from shm.tensors.model_config import config_type
-from shm.tensors.spec import Tensor
+from shm.tensors.contract import Contract
+from shm.tensors.model_config import config_tensors, config_type
+from shm.tensors.spec import Tensor, mismatch
 
 _TRIAL_SIZES = ((2, 64), (3, 96))
 """For a first axis that varies, and for any other. An output axis varies if the two runs differ in it."""
@@ -45,6 +47,37 @@ def tensors(file: Path, given: Sequence[tuple[tuple[int, ...], str]], batched: b
     }
 
 
+def lists(config: Mapping[str, Any], given: Sequence[tuple[tuple[int, ...], str]]) -> bool:
+    """Whether a config has the inputs that --input gives."""
+    listed = [(tensor.dims, tensor.dtype) for tensor in config_tensors(config, "input", reshaped=True)]
+    return listed == [(shape, _dtype(name)) for shape, name in given]
+
+
+def check_runs(worker: Worker, contract: Contract) -> None:
+    """That a new file gives the tensors which the config has from an older one."""
+    arrays = _made_up(contract.inputs, min(2, contract.max_batch_size or 2), _TRIAL_SIZES[0][1])
+    outputs = worker.run(Inputs(zip((tensor.name for tensor in contract.inputs), arrays, strict=True)), {})
+    for name, array in outputs.items():
+        if problem := mismatch(contract.outputs, name, array.dtype, array.shape):
+            raise InvalidRequest(f"the output {problem}, as the config says; add it under another --name")
+
+
+def _dtype(name: str) -> np.dtype:
+    try:
+        return dtypes.supported(dtypes.BY_TRITON_NAME.get(name.upper(), name))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"--input: {error}") from None
+
+
+def _made_up(inputs: Sequence[Tensor], rows: int, other: int) -> list[np.ndarray]:
+    return [
+        made_up(
+            tensor, [size if size > 0 else other if place else rows for place, size in enumerate(tensor.dims)]
+        )
+        for tensor in inputs
+    ]
+
+
 def _inputs(module: Any, given: Sequence[tuple[tuple[int, ...], str]]) -> list[Tensor]:
     _self, *arguments = module.forward.schema.arguments
     needed = [argument.name for argument in arguments if not argument.has_default_value()]
@@ -55,7 +88,7 @@ def _inputs(module: Any, given: Sequence[tuple[tuple[int, ...], str]]) -> list[T
         )
     try:
         return [
-            Tensor(argument.name, dtypes.supported(dtypes.BY_TRITON_NAME.get(dtype.upper(), dtype)), shape)
+            Tensor(argument.name, _dtype(dtype), shape)
             for argument, (shape, dtype) in zip(arguments, given, strict=False)
         ]
     except (TypeError, ValueError) as error:
@@ -65,12 +98,7 @@ def _inputs(module: Any, given: Sequence[tuple[tuple[int, ...], str]]) -> list[T
 def _run(module: Any, inputs: Sequence[Tensor], rows: int, other: int) -> dict[str, np.ndarray]:
     import torch
 
-    arrays = [
-        made_up(
-            tensor, [size if size > 0 else other if place else rows for place, size in enumerate(tensor.dims)]
-        )
-        for tensor in inputs
-    ]
+    arrays = _made_up(inputs, rows, other)
     try:
         with torch.inference_mode():
             result = module(*map(torch.from_numpy, arrays))

@@ -35,12 +35,13 @@ class Requests:
         signature: Signature,
         arguments: Sequence[str],
         *,
+        version: str = "",
         pixels: str | None = None,
         fit: str | None = None,
         bgr: bool = False,
     ) -> None:
         self._signature = signature
-        pixels = pixels or hints.hint(signature.config, hints.PIXELS).lower() or None
+        pixels = pixels or hints.hint(signature.config, hints.PIXELS, version).lower() or None
         self._images = ImageReader(pixels, fit, bgr or signature.backend in _BGR_BACKENDS)
         self._shared: Arrays = {}
         unnamed = []

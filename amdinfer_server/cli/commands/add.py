@@ -1,4 +1,4 @@
-"""`amdinfer add`: put a model file, or a model from Hugging Face, into a repository."""
+"""`amdinfer add`: put a model file, a worker, or a model from Hugging Face, into a repository."""
 
 from __future__ import annotations
 
@@ -13,18 +13,25 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = arguments.add_command(
         subparsers,
         "add",
-        "add an ONNX, TorchScript or Hugging Face model to a repository",
+        "add a model, or its next version, to a repository",
         "Copy a model into a repository, write its config, and try it with the worker that will serve it.\n"
-        "The model's folder appears whole or not at all. No server needs to be running.",
+        "A model that is there already gets its next version, and keeps the old ones. The folder appears\n"
+        "whole or not at all. No server needs to be running.",
         [
             "digits.onnx --labels digits.txt --pixels unit",
             "net.pt --input N,3,224,224 --batch-size 32",
+            "digits-retrained.onnx --name digits",
+            "my_worker.py",
             "microsoft/resnet-50",
             "Xenova/all-MiniLM-L6-v2 --name minilm --file onnx/model_quantized.onnx",
         ],
     )
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="an ONNX or TorchScript file, or OWNER/NAME on Hugging Face")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="an ONNX or PyTorch file, a worker's .py file or folder, or OWNER/NAME on Hugging Face",
+    )
     add("-n", "--name", help="the model's name (default: from SOURCE)")
     add(
         "-r",
@@ -34,7 +41,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         metavar="FOLDER",
         help="made if need be (default: %(default)s)",
     )
-    add("--force", action="store_true", help="replace a model of that name, with all its versions")
+    add("--force", action="store_true", help="start over: delete that model's config and all its versions")
     add("--labels", type=arguments.path, metavar="FILE", help="class names, one a line, for `amdinfer infer`")
     arguments.add_pixels_flag(parser)
     add(
@@ -82,6 +89,7 @@ def run(args: argparse.Namespace) -> None:
     added = add_model(args.source, args.repository, wishes)
     model = {
         "name": added.folder.name,
+        "version": added.version,
         "folder": str(added.folder),
         "backend": added.backend,
         "max_batch_size": added.contract.max_batch_size,
@@ -94,5 +102,10 @@ def run(args: argparse.Namespace) -> None:
     serve = ["amdinfer", "serve"]
     if str(args.repository) != arguments.DEFAULT_REPOSITORY:
         serve.append(str(args.repository))
-    say("\n".join([f"added {model['name']} in {added.folder}", *tensor_lines(model)]))
-    say(f"next: `{shlex.join(serve)}`, or `amdinfer load {model['name']}` if it is running")
+    name, version = added.folder.name, added.version
+    what = name if version == 1 else f"{name} version {version}"
+    say("\n".join([f"added {what} in {added.folder}", *tensor_lines(model)]))
+    if added.is_served:
+        say(f"next: `{shlex.join(serve)}`, or `amdinfer load {name}` if it is running")
+    else:
+        say(f"next: `amdinfer load {name} --version {version}`, as its version_policy names other versions")
