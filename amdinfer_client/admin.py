@@ -12,6 +12,7 @@ from amdinfer_client._compat.translation.shapes import fit_shape as fit_shape
 from amdinfer_client._control.operations import CONTROL_MODEL as CONTROL_MODEL
 from amdinfer_client._control.operations import HIDDEN_PREFIX as HIDDEN_PREFIX
 from amdinfer_client._protocols import wording as wording
+from amdinfer_client._protocols.base import Call as Call
 from amdinfer_client._protocols.base import Parameters as Parameters
 from amdinfer_client._protocols.base import Protocol as Protocol
 from amdinfer_client._protocols.raw_contents import RAW_INPUTS as RAW_INPUTS
@@ -29,6 +30,7 @@ from amdinfer_client._routing.result import TRITON_SHM as TRITON_SHM
 from amdinfer_client._routing.result import WIRE as WIRE
 from amdinfer_client._routing.route import Route
 from amdinfer_client._routing.signature import Signature as Signature
+from amdinfer_client._routing.wire import in_wire_shapes as in_wire_shapes
 
 if TYPE_CHECKING:
     from amdinfer_client._client import Client

@@ -10,7 +10,8 @@ import numpy as np
 
 from amdinfer_server.errors import InvalidRequest, require_extra
 from amdinfer_server.inputs.made_up import made_up
-from amdinfer_worker import Inputs, Worker
+from amdinfer_worker import Inputs, Worker, WorkerError
+from amdinfer_worker.frameworks.torch_tensors import from_torch, to_torch
 from shm.tensors import dtypes
 from shm.tensors.contract import Contract
 from shm.tensors.model_config import config_tensors, config_type
@@ -64,7 +65,9 @@ def check_runs(worker: Worker, contract: Contract) -> None:
 
 def _dtype(name: str) -> np.dtype:
     try:
-        return dtypes.supported(dtypes.BY_TRITON_NAME.get(name.upper(), name))
+        return dtypes.supported(
+            {"bf16": "bfloat16"}.get(name) or dtypes.BY_TRITON_NAME.get(name.upper(), name)
+        )
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"--input: {error}") from None
 
@@ -101,7 +104,7 @@ def _run(module: Any, inputs: Sequence[Tensor], rows: int, other: int) -> dict[s
     arrays = _made_up(inputs, rows, other)
     try:
         with torch.inference_mode():
-            result = module(*map(torch.from_numpy, arrays))
+            result = module(*(to_torch(array, "cpu", copy=False) for array in arrays))
     except (RuntimeError, torch.jit.Error) as error:
         tried = ", ".join(f"{array.dtype} {list(array.shape)}" for array in arrays)
         cause = str(error).strip().rpartition("\n")[2]
@@ -111,10 +114,10 @@ def _run(module: Any, inputs: Sequence[Tensor], rows: int, other: int) -> dict[s
         result = dict(zip(names, result, strict=True))
     named = result if isinstance(result, dict) else {"output": result}
     try:
-        outputs = {str(name): value.numpy() for name, value in named.items()}
+        outputs = {str(name): from_torch(value, "cpu") for name, value in named.items()}
         for array in outputs.values():
             dtypes.supported(array.dtype)
-    except (AttributeError, TypeError):
+    except (WorkerError, TypeError):
         raise InvalidRequest(
             "the model must return a tensor, or a tuple, list or dict of tensors, in types that NumPy has"
         ) from None

@@ -28,11 +28,16 @@ def ranking(array: np.ndarray, labels: Sequence[str], top: int) -> list[list[dic
     ]
 
 
+def text_of(value: bytes) -> str:
+    """A byte that is not UTF-8 becomes a lone surrogate, which JSON can write and we read back."""
+    return value.decode(errors="surrogateescape")
+
+
 def plain(array: Any) -> Any:
     """As JSON can hold it, which has no number for NaN or infinity."""
     array = np.asarray(array)
     if array.dtype.hasobject:
-        return np.vectorize(lambda item: item.decode(errors="replace"), [object])(array).tolist()
+        return np.array([*map(text_of, array.flat)], object).reshape(array.shape).tolist()
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         return np.where(finite, array.astype(object), array.astype(str).astype(object)).tolist()
     return array.tolist()
@@ -45,7 +50,12 @@ def as_text(array: np.ndarray, is_text: bool, best: list[list[dict[str, Any]]]) 
         return [text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."]
     if not best:
         return np.array2string(
-            array, threshold=64, separator=", ", max_line_width=100, precision=6
+            array,
+            threshold=64,
+            separator=", ",
+            max_line_width=100,
+            precision=6,
+            formatter={"object": _quoted},
         ).splitlines()
     lines = []
     for number, row in enumerate(best[:_SHOWN_ROWS]):
@@ -56,3 +66,11 @@ def as_text(array: np.ndarray, is_text: bool, best: list[list[dict[str, Any]]]) 
             for each in row
         ]
     return [*lines, "..."] if len(best) > _SHOWN_ROWS else lines
+
+
+def _quoted(value: bytes) -> str:
+    try:
+        shown = repr(value.decode())
+    except UnicodeDecodeError:
+        shown = repr(value)
+    return shown if len(shown) <= _SHOWN_CHARACTERS else f"{shown[:_SHOWN_CHARACTERS]}..."

@@ -45,6 +45,21 @@ def array_file(path: Path | None) -> Iterator[Callable[[Mapping[str, np.ndarray]
             for name, array in arrays.items():
                 member = archive.open(f"{name}.npy", "w", force_zip64=True) if archive else None
                 with member or contextlib.nullcontext(stream) as file:
-                    np.save(file, array.astype(bytes) if array.dtype.hasobject else array, allow_pickle=False)
+                    np.save(file, _storable(name, array), allow_pickle=False)
 
         yield save
+
+
+def in_numpy_type(array: np.ndarray) -> np.ndarray:
+    """NumPy's files and formatting know no bfloat16, and float32 holds it exactly."""
+    return array.astype(np.float32) if array.dtype.kind == "V" else array
+
+
+def _storable(name: str, array: np.ndarray) -> np.ndarray:
+    if not array.dtype.hasobject:
+        return in_numpy_type(array)
+    if any(item.endswith(b"\0") for item in array.flat):
+        raise InvalidRequest(
+            f"a value of '{name}' ends in a zero byte, which a NumPy file would lose; use --json, without -o"
+        )
+    return array.astype(bytes)

@@ -22,3 +22,7 @@ def hint(config: Mapping[str, Any], key: str, version: int | str = "") -> str:
             notes[int(since) if dot else -1] = str(value.get("string_value", "")).strip()
     applying = [since for since in notes if since <= (math.inf if version == "" else int(version))]
     return notes[max(applying)] if applying else ""
+
+
+def differs_by_version(config: Mapping[str, Any], key: str) -> bool:
+    return any(name.startswith(f"{key}.") for name in config.get("parameters", {}))

@@ -60,7 +60,7 @@ class ImageReader:
         return np.ascontiguousarray(array)
 
     def _scale(self, tensor: Tensor, layout: _Layout) -> str:
-        is_float = tensor.dtype.kind == "f"
+        is_float = tensor.dtype.kind in "fV"
         scale = self.pixels or ("raw" if not is_float else "imagenet" if layout.channels == 3 else "unit")
         if scale not in SCALES:
             raise InvalidRequest(f"the model's config has the pixel scale {scale!r}; use {', '.join(SCALES)}")
@@ -100,7 +100,7 @@ def _layout(tensor: Tensor, path: Path) -> _Layout:
     dims = tensor.dims
     if _has_no_channel_axis(dims):
         return _Layout(dims[-2], dims[-1], 1, False)
-    if len(dims) in (3, 4) and tensor.dtype.kind in "fiu":
+    if len(dims) in (3, 4) and tensor.dtype.kind in "fViu":
         first, middle, last = dims[-3:]
         if first in (1, 3):
             return _Layout(middle, last, first, True)

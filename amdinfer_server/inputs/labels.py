@@ -16,7 +16,7 @@ from amdinfer_worker.media.labels import read_labels as read_label_lines
 def class_count(dtype: np.dtype, shape: Sequence[int]) -> int:
     """How many classes a tensor scores, as in `[batch, 1000]` or `[1, 1000, 1, 1]`; 0 if it cannot."""
     last = next((size for size in reversed(shape) if size != 1), 0)
-    return max(last, 0) if dtype.kind == "f" else 0
+    return max(last, 0) if dtype.kind in "fV" else 0
 
 
 def read_labels(file: Path, counts: Sequence[int]) -> list[str]:

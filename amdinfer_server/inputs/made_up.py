@@ -17,7 +17,7 @@ def made_up(tensor: Tensor, shape: Sequence[int]) -> np.ndarray:
     check_room(math.prod(shape) * max(tensor.dtype.itemsize, 4), f"'{tensor.name}' of shape {list(shape)}")
     if tensor.dtype.hasobject:
         return np.full(shape, b"text", object)
-    if tensor.dtype.kind == "f":
+    if tensor.dtype.kind in "fV":
         return np.asarray(np.random.default_rng(0).random(shape, np.float32), tensor.dtype)
     return np.ones(shape, tensor.dtype)
 

@@ -12,9 +12,8 @@ import numpy as np
 import shm
 from amdinfer_client.admin import Signature, fit_shape
 from amdinfer_server.errors import InvalidRequest
-from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.images import ImageReader
-from amdinfer_server.inputs.values import ImageFile, read_value
+from amdinfer_server.inputs.values import ImageFile, read_bytes, read_value
 from shm.tensors.any_array import as_type
 from shm.tensors.spec import Tensor, describe
 
@@ -35,13 +34,13 @@ class Requests:
         signature: Signature,
         arguments: Sequence[str],
         *,
-        version: str = "",
         pixels: str | None = None,
         fit: str | None = None,
         bgr: bool = False,
+        raw: bool = False,
     ) -> None:
         self._signature = signature
-        pixels = pixels or hints.hint(signature.config, hints.PIXELS, version).lower() or None
+        self._raw = raw
         self._images = ImageReader(pixels, fit, bgr or signature.backend in _BGR_BACKENDS)
         self._shared: Arrays = {}
         unnamed = []
@@ -49,7 +48,7 @@ class Requests:
             name, _, value = argument.partition("=")
             if self._is_named(argument):
                 tensor = self._input(name, argument)
-                self._put(self._shared, tensor, _read_for(tensor, value), value)
+                self._put(self._shared, tensor, self._read_for(tensor, value), value)
             else:
                 unnamed.append(argument)
         is_batch = len(open_inputs(signature, self._shared)) <= 1
@@ -60,7 +59,9 @@ class Requests:
         arrays = dict(self._shared)
         for argument in group:
             tensor = next(iter(open_inputs(self._signature, arrays)), None)
-            value = _read_for(tensor, argument)
+            # Among several inputs, a text that comes first does not swallow the JSON for them all.
+            is_for_several = len(open_inputs(self._signature, arrays)) > len(group) and not self._raw
+            value = self._read_for(None if is_for_several and _names_inputs(argument) else tensor, argument)
             if isinstance(value, dict):
                 for name, part in self._by_name(value, arrays, argument).items():
                     self._put(arrays, self._input(name, argument), part, argument)
@@ -69,6 +70,14 @@ class Requests:
             else:
                 self._put(arrays, tensor, value, argument)
         return arrays
+
+    def _read_for(self, tensor: Tensor | None, argument: str) -> Any:
+        """A text input takes the words themselves, such as a path on the server; @FILE reads a file."""
+        if tensor is None or not _takes_text(tensor):
+            return read_value(argument)
+        if argument != "-" and not argument.startswith("@"):
+            return os.fsencode(argument)
+        return (read_bytes if self._raw else read_value)(argument.removeprefix("@"))
 
     def _is_named(self, argument: str) -> bool:
         """A path, JSON or text may hold an equals sign too."""
@@ -107,6 +116,8 @@ class Requests:
             value = self._images.read(value.path, tensor)
         try:
             array = as_type(value, tensor)
+            if array.dtype.hasobject:  # `infer --json` writes a byte that is not UTF-8 as a surrogate.
+                array = np.array([*map(_encoded, array.flat)], object).reshape(array.shape)
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{brief(source)} cannot be the input {tensor}: {error}") from None
         fit = fit_shape(
@@ -145,11 +156,13 @@ def brief(argument: str) -> str:
     return f"{argument[:57]}..." if is_long_json else argument
 
 
-def _read_for(tensor: Tensor | None, argument: str) -> Any:
-    """A text input takes the words themselves, such as a path on the server; @FILE reads a file."""
-    if tensor is None or not _takes_text(tensor) or argument == "-":
-        return read_value(argument)
-    return read_value(argument[1:]) if argument.startswith("@") else os.fsencode(argument)
+def _encoded(item: str | bytes) -> bytes:
+    return item.encode(errors="surrogateescape") if isinstance(item, str) else item
+
+
+def _names_inputs(argument: str) -> bool:
+    is_file = argument.lower().endswith((".json", ".npz")) and os.path.isfile(argument)
+    return is_file or argument.lstrip().startswith("{")
 
 
 def _v2_tensor(entry: dict[str, Any], source: str) -> tuple[str, Any]:

@@ -58,6 +58,18 @@ def read_value(argument: str) -> Any:
         raise InvalidRequest(f"cannot read {path}: {error.strerror or error}") from None
 
 
+def read_bytes(argument: str) -> bytes:
+    """A file, or standard input, as it is."""
+    if argument == "-":
+        return sys.stdin.buffer.read()
+    path = Path(os.path.expanduser(argument))
+    try:
+        check_room(path.stat().st_size, argument)
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+
+
 def _is_scalar(argument: str) -> bool:
     try:
         return math.isfinite(float(argument))

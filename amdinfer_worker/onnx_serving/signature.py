@@ -10,7 +10,7 @@ from pathlib import Path
 from amdinfer_worker import Settings, Tensor, WorkerError
 from amdinfer_worker.onnx_serving.trial import Findings, try_model
 from model_runtime.popef import Model, TensorSpec
-from shm.tensors.dtypes import TRITON_NAMES
+from shm.tensors.dtypes import name_of
 
 BATCH_BYTES = 128 << 20
 """A batch limit that nobody chose is the number of rows whose tensors take about this much."""
@@ -86,7 +86,7 @@ def _with_config(specs: Sequence[TensorSpec], listed: Sequence[Tensor], kind: st
         )
     kept = [spec for spec in specs if kind == "input" or not listed or spec.name in by_name]
     for spec in kept:
-        if spec.dtype not in TRITON_NAMES and not spec.dtype.hasobject:
+        if not name_of(spec.dtype):
             fix = "export the model without it" if kind == "input" else "list the other outputs in the config"
             raise WorkerError(
                 f"the {kind} '{spec.name}' is {spec.data_type.name}, which cannot be sent; {fix}"

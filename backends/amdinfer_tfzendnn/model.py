@@ -55,8 +55,10 @@ class TensorFlowWorker(Worker):
                 saved.load(self._session)
             else:
                 import_frozen_graph(path)
-        self._feeds = {t.name: self._node(t.name, saved and saved.inputs) for t in declaration.inputs}
-        self._fetches = [self._node(t.name, saved and saved.outputs) for t in declaration.outputs]
+        self._feeds = {
+            t.name: self._node(t.name, saved.inputs if saved else None) for t in declaration.inputs
+        }
+        self._fetches = [self._node(t.name, saved.outputs if saved else None) for t in declaration.outputs]
         self._calls: dict[tuple[str, ...], Any] = {}
         self._run_init_ops()
         framework.run_on_blanks(self, declaration)

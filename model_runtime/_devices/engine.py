@@ -63,6 +63,11 @@ class Engine:
         if self._not_native and not takes_codes:
             raise ModelFileError(f"to pass {sorted(self._not_native)}, upgrade to onnxruntime 1.20 or later")
         self._has_strings = any(spec.dtype.hasobject for spec in specs)
+        if self._has_strings and self._not_native:  # The first cannot be bound, and the second must be.
+            raise ModelFileError(
+                f"ONNX Runtime cannot pass {sorted(self._not_native)} to or from a model that also has "
+                "string tensors; add a Cast, so that they are float32"
+            )
         self._outputs = {spec.name: spec for spec in model.outputs}
         self._output_names = list(self._outputs)
         self._input_names = {spec.name for spec in model.inputs}

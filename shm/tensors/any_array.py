@@ -77,6 +77,8 @@ def as_type(value: Any, tensor: Tensor) -> np.ndarray:
         raise ValueError("its rows differ in length") from None
     if array.dtype == tensor.dtype:
         return array
+    if array.dtype == np.dtype("V2") and tensor.dtype.name == "bfloat16":  # As numpy.save writes one.
+        return array.view(tensor.dtype)
     if array.dtype.kind not in "biuf":
         raise TypeError("it holds more than real numbers, such as null, text or a number in quotes")
     is_whole = tensor.dtype.kind in "biu"

@@ -1,4 +1,5 @@
 import hypothesis
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -133,6 +134,14 @@ def test_strings_cross_the_model_byte_for_byte(tmp_path):
         assert answer.tolist() == [[item, item] for item in items]
 
     check()
+
+
+def test_bfloat16_works_but_not_beside_strings(tmp_path):
+    worker = worker_for(tmp_path, "(bfloat16[n] x) => (bfloat16[m] y) { y = Concat<axis = 0>(x, x) }")
+    x = np.array([1.5, 2.0**100], ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(run(worker, x=x)["y"], np.tile(x, 2), strict=True)
+    with pytest.raises(WorkerError, match=r"cannot pass \['x'\].*add a Cast"):
+        worker_for(tmp_path, "(bfloat16[n] x, string[n] s) => (string[n] y) { y = Identity(s) }")
 
 
 def test_the_model_sees_text_and_not_its_bytes_spelled_out(tmp_path):

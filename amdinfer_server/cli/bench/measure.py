@@ -13,6 +13,7 @@ import numpy as np
 
 from amdinfer_client import ModelNotFoundError, RequestRejectedError, TransportError
 from amdinfer_server.cli.bench.workload import Workload
+from amdinfer_server.cli.saving import in_numpy_type
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.progress import progress
 
@@ -119,8 +120,8 @@ def _try_each(workload: Workload, transports: Sequence[str]) -> tuple[list[Timin
 
 def _agree(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:
     def close(a: np.ndarray, b: np.ndarray) -> bool:
-        if a.shape == b.shape and a.dtype.kind == "f":
-            return bool(np.allclose(a, b, rtol=1e-3, atol=1e-5, equal_nan=True))
+        if a.shape == b.shape and a.dtype.kind in "fV":
+            return bool(np.allclose(in_numpy_type(a), in_numpy_type(b), rtol=1e-3, atol=1e-5, equal_nan=True))
         return bool(np.array_equal(a, b))
 
     return first.keys() == second.keys() and all(close(first[name], second[name]) for name in first)

@@ -52,6 +52,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("-c", "--concurrency", type=arguments.count, default=1, metavar="N", help="callers (default: 1)")
     add("--copy", action="store_true", help="send ordinary arrays, not ones from shm.empty")
     add("--plot", type=arguments.path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
+    add("--raw", action="store_true", help="@FILE gives a text input the file's own bytes")
     add("--model-version", default="", metavar="N", help="default: the newest")
     arguments.add_parameter_flag(parser, "the request")
     arguments.add_image_flags(parser)
@@ -67,14 +68,14 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 def run(args: argparse.Namespace) -> int:
     from amdinfer_server.cli.bench.measure import measure
     from amdinfer_server.cli.bench.workload import Workload, fill_inputs
+    from amdinfer_server.cli.inference import requests_for
     from amdinfer_server.cli.saving import whole_file
     from amdinfer_server.cli.served import signature_of
-    from amdinfer_server.inputs.request import Requests
 
     _check(args)
     with arguments.connect(args) as client, contextlib.ExitStack() as stack:
         signature = signature_of(client, args.model, args.model_version)
-        requests = Requests(signature, args.input, pixels=args.pixels, fit=args.fit, bgr=args.bgr)
+        requests = requests_for(client, signature, args.input, args)
         if len(requests.groups) > 1:
             raise InvalidRequest("a benchmark repeats one request; give each input once")
         arrays = fill_inputs(signature, requests.read(requests.groups[0]), args.shape, shared=not args.copy)

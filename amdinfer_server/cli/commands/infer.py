@@ -25,7 +25,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add("model", metavar="MODEL", help="as `amdinfer models` lists it")
     add("inputs", nargs="+", metavar="INPUT", help="an image, .npy, .npz or JSON file, JSON itself, or -")
     add("-o", "--output", type=arguments.path, metavar="FILE", help="save the outputs in a .npz or .npy file")
-    add("--labels", type=arguments.path, metavar="FILE", help="class names (default: those given to `add`)")
+    add("--labels", type=arguments.path, metavar="FILE", help="class names (default: the model's own)")
     add("--top", type=arguments.count, metavar="N", help="show the N best classes (default: 5, with labels)")
     add(
         "-t",
@@ -34,6 +34,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         default="auto",
         help="how the tensors travel (default: %(default)s)",
     )
+    add("--raw", action="store_true", help="@FILE gives a text input the file's own bytes")
     add("--model-version", default="", metavar="N", help="default: the newest")
     arguments.add_parameter_flag(parser, "the request")
     arguments.add_image_flags(parser)
