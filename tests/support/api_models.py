@@ -71,13 +71,9 @@ _WORKERS = {
         """,
 }
 
-# Not one of ours. The embedded Triton crashes when it unpacks BYTES under NumPy 2, so this model turns the
-# unpacking off and hands on the bytes as they came.
+# Not one of ours.
 _STRINGS_MODEL = """
-import numpy as np
 import triton_python_backend_utils as utils
-
-utils.deserialize_bytes_tensor = lambda packed: np.empty(1, object)
 
 class TritonPythonModel:
     def execute(self, requests):
