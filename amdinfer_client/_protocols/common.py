@@ -65,16 +65,14 @@ def parse_address(text: str) -> Address:
 
 
 def triton_type(dtype: np.dtype | None) -> str:
-    return dtypes.TRITON_NAMES.get(dtype, "BYTES")  # type: ignore[arg-type]
+    return dtypes.name_of(dtype)  # type: ignore[arg-type]
 
 
 def numpy_type(name: str) -> np.dtype:
-    if name == "BYTES":
-        return np.dtype(object)
     try:
-        return dtypes.BY_TRITON_NAME[name]
+        return dtypes.from_name(name)
     except KeyError:
-        raise errors.BadStatus(f"NumPy has no type for {name}; have the model use FP32 or FP16") from None
+        raise errors.BadStatus(f"the answer has the type {name}, which this release lacks") from None
 
 
 def raw_bytes(array: np.ndarray) -> bytes | memoryview:

@@ -88,18 +88,15 @@ class GrpcProtocol(Protocol):
         forks.watch(self)
 
     def infer(self, call: Call, timeout: float | None) -> dict[str, np.ndarray | SharedTensor]:
-        request, started = grpc_messages.encode_request(call), time.monotonic()
-        try:
-            response = self._open().infer(request, timeout, self._metadata_for(call))
-        except grpc.RpcError as error:
-            raise self._translate(error, timeout, started) from None
+        request, metadata = grpc_messages.encode_request(call), self._metadata_for(call)
+        response = self._invoke(self._open().infer, request, timeout, metadata, runs_model=True)
         return grpc_messages.decode_response(response, call)
 
     def stream(
         self, call: Call, timeout: float | None, later_timeout: float | None
     ) -> Generator[dict[str, np.ndarray], None, None]:
         request = grpc_messages.encode_request(call)
-        responses = self._open().stream(iter([request]), None, self._metadata_for(call))
+        responses = self._invoke(self._open().stream, iter([request]), None, self._metadata_for(call))
         # gRPC has a deadline only for a whole stream, so a thread reads and this one waits with a timeout.
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         room = threading.Semaphore(_ANSWERS_AHEAD)
@@ -147,11 +144,20 @@ class GrpcProtocol(Protocol):
 
     def _ask(self, method: str, timeout: float | None, **fields: Any) -> dict[str, Any]:
         request = getattr(messages, f"{method}Request")(**fields)
-        try:
-            answer = getattr(self._open().stub, method)(request, timeout, self._metadata)
-        except grpc.RpcError as error:
-            raise self._translate(error, timeout) from None
+        answer = self._invoke(getattr(self._open().stub, method), request, timeout, self._metadata)
         return MessageToDict(answer, preserving_proto_field_name=True)
+
+    def _invoke(
+        self, method: Any, request: Any, timeout: float | None, metadata: Any, runs_model: bool = False
+    ) -> Any:
+        started = time.monotonic() if runs_model else None
+        try:
+            return method(request, timeout, metadata)
+        except grpc.RpcError as error:
+            raise self._translate(error, timeout, started) from None
+        except BaseException:
+            self._channel = None  # An interrupt inside gRPC can leave the channel's lock held.
+            raise
 
     def _translate(self, error: Any, timeout: float | None, started: float | None = None) -> errors.BadStatus:
         """`started` is given for a call that runs a model, which may itself answer UNAVAILABLE."""
