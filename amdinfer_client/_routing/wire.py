@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -16,6 +17,7 @@ from amdinfer_client._protocols.common import GARBLED, check_wire_size
 from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import WIRE, Result
 from amdinfer_client._routing.signature import Signature
+from shm.protocol.reserved import EMPTY_INPUTS_PARAMETER
 from shm.tensors.spec import Tensor
 
 
@@ -64,6 +66,8 @@ def stream(protocol: Protocol, signature: Signature, request: Request) -> Genera
         for tensor in (*sent, *signature.outputs):
             if tensor.dims.count(-1) > 1 or tensor.dtype.name in ("float16", "bfloat16"):
                 raise errors.TransportError(f"Triton cannot stream {tensor} over HTTP; use GrpcClient")
+        if signature.has_worker:
+            _stand_in_for_empty_inputs(call)
     with closing(answers):
         for answer in answers:
             if outputs := answer if protocol.streams_keep_shapes else _typed(answer, signature):
@@ -77,6 +81,17 @@ def _typed(answer: Mapping[str, np.ndarray], signature: Signature) -> dict[str, 
         raise garbled(error) from None
 
 
+def _stand_in_for_empty_inputs(call: Call) -> None:
+    """Over HTTP, Triton 2.70 drops the shape of a stream's empty input, and then refuses it."""
+    inputs: dict[str, Any] = dict(call.inputs)
+    if axes := {name: array.shape.index(0) for name, array in inputs.items() if not array.size}:
+        for name in axes:
+            shape, dtype = [size or 1 for size in inputs[name].shape], inputs[name].dtype
+            inputs[name] = np.full(shape, b"" if dtype.hasobject else 0, dtype)
+        call.inputs = inputs
+        call.parameters = {**(call.parameters or {}), EMPTY_INPUTS_PARAMETER: json.dumps(axes)}
+
+
 def _call(signature: Signature, request: Request) -> Call:
     arrays, plan = request.check(signature)
     check_wire_size(plan.input_bytes)  # Before a strided array is copied.
@@ -85,7 +100,7 @@ def _call(signature: Signature, request: Request) -> Call:
 
 def _from_json(values: np.ndarray, tensor: Tensor) -> np.ndarray:
     if tensor.dtype.hasobject:
-        values = np.array([text.encode() for text in values], object)
+        values = np.array([text.encode(errors="surrogateescape") for text in values], object)
     fixed = math.prod(size for size in tensor.dims if size != -1)
     shape = [values.size // max(fixed, 1) if size == -1 else size for size in tensor.dims]
     return values.astype(tensor.dtype).reshape(shape)

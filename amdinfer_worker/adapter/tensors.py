@@ -17,6 +17,7 @@ import triton_python_backend_utils as pb_utils
 
 from amdinfer_worker.worker import Arrays, Inputs
 from shm.protocol.frames import Status
+from shm.protocol.reserved import EMPTY_INPUTS_PARAMETER
 from shm.protocol.verdicts import with_status
 from shm.tensors import dtypes, strings
 
@@ -116,6 +117,8 @@ def request_parameters(request: Any) -> dict[str, Any]:
 
 def request_inputs(request: Any, parameters: dict[str, Any]) -> Inputs:
     inputs = Inputs({tensor.name(): to_array(tensor) for tensor in request.inputs()})
+    if axes := parameters.pop(EMPTY_INPUTS_PARAMETER, None):
+        inputs.update({name: inputs[name].take([], axis) for name, axis in json.loads(axes).items()})
     if parameters:
         inputs.parameters = MappingProxyType(parameters)
     return inputs
