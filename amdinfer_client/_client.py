@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from amdinfer_client import _errors
 from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
 from amdinfer_client._compat.metadata import ModelMetadata, ServerMetadata
-from amdinfer_client._compat.parameters import LoadParameters, load_parameters
+from amdinfer_client._compat.parameters import LoadParameters, ParameterMap, load_parameters
+from amdinfer_client._compat.releases import chosen_release
 from amdinfer_client._compat.translation import Translator, model_metadata
 from amdinfer_client._control.operations import Control
 from amdinfer_client._limits import LIVENESS_TIMEOUT, NOT_GIVEN, Timeout, checked_timeout
@@ -24,7 +25,7 @@ from amdinfer_client._threads import Threads, iterate
 if TYPE_CHECKING:
     import numpy as np
 
-API_NAME, API_VERSION = "amdinfer", "0.3.0"
+API_NAME = "amdinfer"
 
 SomeClient = TypeVar("SomeClient", bound="Client")
 
@@ -173,7 +174,7 @@ class Client:
         limit = self._limit(timeout)
         triton = self._protocol.server_metadata(limit)
         extensions = set(triton.get("extensions", ())) | set(self._control.extensions(limit))
-        version = API_VERSION if triton["name"] == API_NAME else triton["version"]
+        version = f"{chosen_release()}.0" if triton["name"] == API_NAME else triton["version"]
         return ServerMetadata(triton["name"], version, extensions)
 
     def hasHardware(self, name: str, num: int, *, timeout: Timeout = NOT_GIVEN) -> bool:
@@ -190,7 +191,8 @@ class Client:
 
     def modelMetadata(self, model: str, version: str = "", *, timeout: Timeout = NOT_GIVEN) -> ModelMetadata:
         request = Request(model, version, self._limit(timeout))
-        return model_metadata(self._router.signature(request, refresh=True))
+        signature = self._router.signature(request, refresh=True)
+        return model_metadata(signature, self._translator.loaded_as_0_4.get(signature.name, False))
 
     def modelLoad(
         self,
@@ -214,6 +216,7 @@ class Client:
         """Load the worker named `model`, wait until it is ready, and return its endpoint."""
         endpoint = self._control.worker_load(model, load_parameters(parameters), self._limit(timeout))
         self._forget(endpoint)
+        self._translator.loaded_as_0_4[endpoint] = isinstance(parameters, ParameterMap)
         return endpoint
 
     def modelUnload(self, model: str, version: str = "", *, timeout: Timeout = NOT_GIVEN) -> None:

@@ -6,22 +6,25 @@ import os
 from pathlib import Path
 
 from amdinfer_client import _errors
+from amdinfer_client._compat.releases import follows_0_4
 
 __all__ = ["getPathToAsset"]
 
 _ROOT_VARIABLE = "AMDINFER_ROOT"
-_INDEX = "external/artifacts/artifacts.txt"
+_INDEXES = ("external/artifacts/artifacts.txt", "tests/assets/artifacts.txt")
+"""Where 0.3 and 0.4 keep it."""
 
 
 def getPathToAsset(key: str) -> str:
-    """The path for `key` among the `key:path` lines of $AMDINFER_ROOT/external/artifacts/artifacts.txt.
+    """The path for `key` among the `key:path` lines of the asset list under $AMDINFER_ROOT.
 
     With no such key, the first one that starts with `key` is taken.
     """
     root = os.environ.get(_ROOT_VARIABLE)
     if not root:
-        raise _errors.EnvironmentNotSetError(f"set {_ROOT_VARIABLE} to the folder that holds {_INDEX}")
-    index = Path(root, _INDEX)
+        raise _errors.EnvironmentNotSetError(f"set {_ROOT_VARIABLE} to the folder that holds {_INDEXES[0]}")
+    indexes = [Path(root, name) for name in (reversed(_INDEXES) if follows_0_4() else _INDEXES)]
+    index = next(filter(os.path.exists, indexes), indexes[0])
     assets = _read_index(index)
     name = key if key in assets else next((name for name in assets if name.startswith(key)), None)
     if name is None:

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from amdinfer_client._errors import InvalidArgumentError
-from shm.tensors.dtypes import BY_TRITON_NAME
+from shm.tensors.dtypes import BY_TRITON_NAME, from_name, name_of
 
 
 class Value(enum.IntEnum):
@@ -116,10 +116,21 @@ for _name, _member in Value.__members__.items():
     setattr(DataType, _name, DataType(_member))
 DataType.BYTES = DataType("BYTES")
 
-NUMPY_TYPES: dict[Value, np.dtype] = {
-    Value[name]: dtype for name, dtype in BY_TRITON_NAME.items() if not dtype.hasobject
-}
-VALUES: dict[np.dtype, Value] = {dtype: value for value, dtype in NUMPY_TYPES.items()}
+
+class _NumpyTypes(dict[Value, np.dtype]):
+    """BF16, which amdinfer lacks, is looked up on use, since it needs another library."""
+
+    def __missing__(self, value: Value) -> np.dtype:
+        return from_name(value.name)
+
+
+class _Values(dict[np.dtype, Value]):
+    def __missing__(self, dtype: np.dtype) -> Value:
+        return Value[name_of(dtype)]
+
+
+NUMPY_TYPES = _NumpyTypes({Value[name]: dtype for name, dtype in BY_TRITON_NAME.items()})
+VALUES = _Values({dtype: value for value, dtype in NUMPY_TYPES.items()})
 NUMPY_TYPES[Value.STRING] = np.dtype(np.uint8)
 
 

@@ -17,6 +17,7 @@ from amdinfer_client._compat.metadata import ModelMetadata
 from amdinfer_client._compat.releases import follows_0_4
 from amdinfer_client._compat.tensors import InferenceRequestInput, snapshot
 from amdinfer_client._errors import InvalidArgumentError
+from shm.tensors.dtypes import name_of
 
 Image = np.ndarray | ImagePath
 
@@ -63,7 +64,7 @@ def ImageInferenceRequest(
 
 def _array_input(name: str, array: np.ndarray, shape: list[int] | None) -> InferenceRequestInput:
     dtype = array.dtype.newbyteorder("=")
-    if dtype not in VALUES:
+    if name_of(dtype) in ("", "BYTES"):
         raise InvalidArgumentError(f"an array of {array.dtype} has no DataType; convert it to a numeric one")
     data = array if shm.is_shared(array) else snapshot(array, dtype)
     return InferenceRequestInput(data, array.shape if shape is None else shape, VALUES[dtype], name)

@@ -19,6 +19,7 @@ from amdinfer_client._compat.parameters import (
     empty_parameters,
 )
 from amdinfer_client._errors import InvalidArgumentError
+from shm.tensors.dtypes import resolve
 
 SHAREABLE_BYTES = 64 * 1024
 """From this size up, a copy that must be made anyway goes where a worker can read it in place."""
@@ -44,25 +45,25 @@ def _held(data: ArrayLike, dtype: np.dtype) -> np.ndarray:
         array = np.asarray(data, dtype if isinstance(data, list | tuple) else None)
     except (OverflowError, TypeError, ValueError) as error:
         raise TypeError(f"the data cannot be read as {dtype}: {error}") from error
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"the data must be real numbers, not {array.dtype}; text goes in setStringData")
     if array.dtype != dtype or not array.flags.c_contiguous:
         return snapshot(array, dtype)
     return array
 
 
-def _setter(dtype: type) -> Callable[[InferenceRequestInput, ArrayLike], None]:
+def _setter(dtype: type | str) -> Callable[[InferenceRequestInput, ArrayLike], None]:
     def set_data(self: InferenceRequestInput, data: ArrayLike) -> None:
         """Hold `data`; a matching array is not copied. Datatype and shape stay as they are."""
-        self._data = _held(data, np.dtype(dtype))
+        self._data = _held(data, resolve(dtype))
 
     return set_data
 
 
-def _getter(dtype: type) -> Callable[[InferenceRequestInput], np.ndarray]:
+def _getter(dtype: type | str) -> Callable[[InferenceRequestInput], np.ndarray]:
     def get_data(self: InferenceRequestInput) -> np.ndarray:
         """A flat copy of `getSize()` elements. The bytes are read as this type, not converted."""
-        return self._read_as(np.dtype(dtype)).copy()
+        return self._read_as(resolve(dtype)).copy()
 
     return get_data
 
@@ -184,6 +185,7 @@ class InferenceRequestInput(InferenceTensor):
     setInt32Data, getInt32Data = _setter(np.int32), _getter(np.int32)
     setInt64Data, getInt64Data = _setter(np.int64), _getter(np.int64)
     setFp16Data, getFp16Data = _setter(np.float16), _getter(np.float16)
+    setBf16Data, getBf16Data = _setter("bfloat16"), _getter("bfloat16")
     setFp32Data, getFp32Data = _setter(np.float32), _getter(np.float32)
     setFp64Data, getFp64Data = _setter(np.float64), _getter(np.float64)
     getStringData = _getter(np.int8)

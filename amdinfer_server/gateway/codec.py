@@ -116,7 +116,7 @@ def tensor_document(tensor: InferenceRequestInput | ModelMetadataTensor, version
 
 
 def numpy_type(datatype: DataType) -> np.dtype:
-    return dtypes.BY_TRITON_NAME[datatype.str()]
+    return dtypes.from_name(datatype.str())
 
 
 def _unicode(text: str, what: str) -> str:
@@ -156,11 +156,12 @@ def _read_text(values: list[Any]) -> bytes:
 
 def _read_numbers(values: list[Any], datatype: DataType) -> np.ndarray:
     dtype = numpy_type(datatype)
+    is_float = dtype.kind not in "biu"
     kinds = set(map(type, values))
     # amdinfer writes NaN as null.
-    if not kinds <= ({bool, int, float, type(None)} if dtype.kind == "f" else {bool, int, float}):
+    if not kinds <= ({bool, int, float, type(None)} if is_float else {bool, int, float}):
         raise InvalidArgumentError(f"{datatype} data must be a flat array of numbers")
-    if dtype.kind != "f" and values:
+    if not is_float and values:
         if float in kinds and not all(type(value) is not float or value.is_integer() for value in values):
             raise InvalidArgumentError(f"{datatype} data must be whole numbers")
         lowest, highest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -168,7 +169,7 @@ def _read_numbers(values: list[Any], datatype: DataType) -> np.ndarray:
             raise InvalidArgumentError(f"{datatype} data must lie from {lowest} to {highest}")
     try:
         with np.errstate(over="ignore"):
-            return np.array(values, dtype)
+            return np.array(values, float if is_float else dtype).astype(dtype, copy=False)
     except OverflowError as error:
         raise InvalidArgumentError(f"a number is too large for {datatype}") from error
 
@@ -178,7 +179,7 @@ def _values(output: InferenceRequestInput) -> list[Any]:
     if output.datatype == DataType.STRING:
         return [array.tobytes().decode(errors="surrogateescape")]
     values: list[Any] = array.tolist()
-    if array.dtype.kind == "f":
+    if array.dtype.kind not in "biu":
         # JSON has neither, and amdinfer's client crashes on Python's spelling of them.
         for index in np.flatnonzero(~np.isfinite(array)):
             value = values[index]

@@ -24,7 +24,7 @@ PAYLOADS = [b"", b"\0", b"trailing\0\0", b"\xff\xfe\x80", "żółw 🐢\r\n".enc
 
 @pytest.fixture(scope="module")
 def clients(tmp_path_factory):
-    models = ["mirror", "subtract", "count", "strings", "to_float"]
+    models = ["mirror", "subtract", "count", "strings", "to_float", "spell", "halve"]
     repository = write_repository(tmp_path_factory.mktemp("repository"), *models, "broken")
     http, grpc = free_port(), free_port()
     with amdinfer.Server() as server:
@@ -420,3 +420,24 @@ def test_an_endpoint_that_another_client_replaced(clients, tmp_path):
         assert other.workerLoad("migraphx", {"model": negation, "provider": "cpu"}) == "migraphx"
     for client in clients.values():
         np.testing.assert_array_equal(only_output(client.modelInfer("migraphx", old)), -A.reshape(3, 2))
+
+
+@pytest.mark.parametrize("words", [[], [b""], [b"\0"], PAYLOADS[:-1], [bytes(range(256))]])
+def test_a_stream_carries_any_strings_exactly(client, words):
+    answers = list(client.stream("spell", {"words": np.array(words, object)}))
+    assert [answer["word"].tolist() for answer in answers] == [[word] for word in [*words, b"end"]]
+    assert answers[-1]["all"].tolist() == words
+
+
+def test_a_stream_takes_an_empty_input(client):
+    answers = client.stream("count", {"text": np.zeros(0, np.uint8)}, parameters={"count": 2})
+    assert [answer["message_text"].tobytes() for answer in answers] == [b"0", b"1"]
+
+
+@pytest.mark.parametrize("size", [3, 6000])
+def test_bfloat16(client, size):
+    values = np.resize([1.0, -3.0, 2.0**100], size)
+    one = amdinfer.InferenceRequestInput(values, [size], DataType.BF16)
+    output = only_output(client.modelInfer("halve", request(one), transport="wire"))
+    assert output.datatype == client.modelMetadata("halve").getInputs()[0].datatype == DataType.BF16
+    assert output.getBf16Data().astype(float).tolist() == (values / 2).tolist()

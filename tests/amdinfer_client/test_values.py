@@ -103,13 +103,14 @@ def test_postprocessing_refuses_more_classes_than_there_are():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_asset_list_as_people_save_it(tmp_path, monkeypatch, encoding):
+@pytest.mark.parametrize("folder", ["external/artifacts", "tests/assets"])
+def test_the_asset_list_as_people_save_it(tmp_path, monkeypatch, encoding, folder):
     monkeypatch.setenv("AMDINFER_ROOT", str(tmp_path))
     with pytest.raises(amdinfer.FileNotFoundError):
         amdinfer.testing.getPathToAsset("dog")
-    (tmp_path / "external/artifacts").mkdir(parents=True)
+    (tmp_path / folder).mkdir(parents=True)
     lines = "dog_2:two.jpg\r\n\r\n# cat: none\r\ndog : my dög:1.jpg \r\n"
-    (tmp_path / "external/artifacts/artifacts.txt").write_bytes(lines.encode(encoding))
+    (tmp_path / folder / "artifacts.txt").write_bytes(lines.encode(encoding))
     assert amdinfer.testing.getPathToAsset("dog") == f"{tmp_path}/my dög:1.jpg"
     assert amdinfer.testing.getPathToAsset("dog_") == f"{tmp_path}/two.jpg"
     with pytest.raises(amdinfer.InvalidArgumentError):

@@ -59,6 +59,22 @@ _WORKERS = {
                 if "refuse" in inputs.parameters:
                     raise BadInput(inputs.parameters["refuse"])
         """,
+    "spell": """
+        class Model(StreamingWorker):
+            inputs = [Tensor("words", object, [-1])]
+            outputs = [Tensor("word", object, [1]), Tensor("all", object, [-1])]
+
+            def stream(self, inputs):
+                for word in [*inputs["words"], b"end"]:
+                    yield {"word": np.array([word], object), "all": inputs["words"]}
+        """,
+    "halve": """
+        class Model(Worker):
+            inputs = outputs = [Tensor("x", "bfloat16", [-1])]
+
+            def run(self, inputs, out):
+                return {"x": (inputs["x"] / 2).astype(inputs["x"].dtype)}
+        """,
     "broken": """
         class Model(Worker):
             inputs = outputs = [Tensor("x", np.uint8, [1])]

@@ -23,6 +23,8 @@ class Translator:
         self._allow_file = allow_file
         self._router = router
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self.loaded_as_0_4: dict[str, bool] = {}
+        """By endpoint, whether this client loaded it with 0.4's ParameterMap."""
 
     def infer(self, request: InferenceRequest, sent: Request) -> InferenceResponse:
         sent.source, sent.translate = request, self._translate
@@ -67,4 +69,6 @@ class Translator:
             key += (tensor._name, tensor._shape, tensor._datatype, data.dtype, data.shape)
         for output in request._outputs:
             key += (output._name,)
-        return self._plans.get(key) or keep(self._plans, key, Plan(signature, request))
+        return self._plans.get(key) or keep(
+            self._plans, key, Plan(signature, request, self.loaded_as_0_4.get(signature.name, False))
+        )

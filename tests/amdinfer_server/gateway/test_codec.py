@@ -131,3 +131,10 @@ def test_no_other_text_passes_for_an_origin(origin):
 def test_an_origin_that_would_never_match_is_refused_at_start(origin):
     with pytest.raises(InvalidRequest, match="is not an origin"):
         Guard(None, [origin])
+
+
+def test_bfloat16_travels_as_numbers():
+    entry = {"datatype": "BF16", "shape": [3], "data": [1.5, None, -2]}
+    response = amdinfer.InferenceResponse()
+    response.addOutput(codec.read_request({"inputs": [entry]}).getInputs()[0])
+    assert entry.items() <= codec.response_document(response)["outputs"][0].items()
