@@ -4,7 +4,7 @@ from amdinfer_worker.access import allowed_path, allowed_source
 from amdinfer_worker.errors import BadInput, WorkerError
 from amdinfer_worker.settings import Settings
 from amdinfer_worker.triton_model import triton_model
-from amdinfer_worker.worker import Arrays, Declaration, Inputs, StreamingWorker, Worker
+from amdinfer_worker.worker import Arrays, Declaration, Inputs, SequenceStep, StreamingWorker, Worker
 from shm.tensors.spec import Tensor
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "BadInput",
     "Declaration",
     "Inputs",
+    "SequenceStep",
     "Settings",
     "StreamingWorker",
     "Tensor",

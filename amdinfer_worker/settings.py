@@ -28,9 +28,11 @@ class Settings:
     device: str = "cpu"
     """Where Triton placed this instance: "cpu" or "cuda:N". Always "cpu" during `declare`."""
     inputs: tuple[Tensor, ...] = ()
-    """The tensors that the config itself lists, batch axis included."""
+    """The tensors that the config lists, batch axis included, with those that its scheduler adds."""
     outputs: tuple[Tensor, ...] = ()
     max_batch_size: int = 0
+    is_ragged: bool = False
+    """Whether one call takes a whole ragged batch, whose tensors do not share a first axis."""
     instances: int = 1
     """How many instances the model had when this one started."""
     config: Mapping[str, Any] = field(default_factory=dict, repr=False)

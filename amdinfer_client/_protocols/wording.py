@@ -52,6 +52,8 @@ LOAD_CAUSE = re.compile(
     r"(?:.*?is at UNAVAILABLE state: )?(?:Internal: )?(?:WorkerError: )?(?s:(.*?)[;\n]*(?:\n\nAt:\n|\Z))"
 )
 """Always matches. The group is the cause, without Triton's preamble and the traceback."""
+LOAD_FRAME = re.compile(r"^  (/.*)\((\d+)\): \S+$", re.MULTILINE)
+"""The file and the line of each frame in that traceback, the innermost first."""
 STUB_DIED_LOADING = _starts(
     r"Stub process (?:'[^']*' )?is not healthy\.", before=r"(?:[^\n]*?UNAVAILABLE state: )?(?:Internal: )?"
 )

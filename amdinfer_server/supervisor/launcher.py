@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.process import TritonProcess
 from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
 from amdinfer_worker import access
-from amdinfer_worker.running import pulse
+from amdinfer_worker.running import faults, pulse
 
 _DEFAULTS = [
     "--id=amdinfer",
@@ -106,6 +107,19 @@ class Launcher:
             pulse.DIRECTORY_VARIABLE: str(self._workspace.pulses),
             relay.SOCKET_VARIABLE: str(self._workspace.relay_socket),
         }
+        if log_file := _workers_log(options.triton_flags):
+            environment[faults.LOG_FILE_VARIABLE] = log_file
         if options.fallback_provider:
             environment["AMDINFER_FALLBACK_PROVIDER"] = options.fallback_provider
         return environment
+
+
+def _workers_log(flags: Sequence[str]) -> str:
+    """Workers write their tracebacks themselves, where Triton's flags send its errors."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--log-file", nargs="?", const="", default="")
+    parser.add_argument("--log-error", nargs="?", const="true", default="true")
+    asked = parser.parse_known_args(flags)[0]
+    if asked.log_error.lower() in ("0", "false", "off"):
+        return os.devnull
+    return os.path.abspath(asked.log_file) if asked.log_file else ""

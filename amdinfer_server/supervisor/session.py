@@ -207,7 +207,13 @@ class Session:
             return InvalidRequest(f"'{name}' failed to load: {cause or message}")
         cause = wording.LOAD_CAUSE.findall(message)[0]
         kind = NotFound if wording.NO_MODEL_FILE.match(cause) else ServerError
-        return kind(f"'{name}' failed to load: {cause}")
+        folder = f"{self._workspace.endpoints}/"
+        places = (
+            f" ({file}, line {line})"
+            for file, line in wording.LOAD_FRAME.findall(message)
+            if file.startswith(folder)
+        )
+        return kind(f"'{name}' failed to load: {cause}{next(places, '')}")
 
 
 def died_while_loading(name: str) -> str:

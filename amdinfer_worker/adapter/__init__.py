@@ -15,11 +15,15 @@ import triton_python_backend_utils as pb_utils
 from amdinfer_worker import config as model_config
 from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.log import log_fault
+from amdinfer_worker.adapter.steps import check_controls
 from amdinfer_worker.adapter.streaming import StreamingInstance
 from amdinfer_worker.adapter.unary import UnaryInstance
 from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.loading.fields import unread_fields
+from amdinfer_worker.loading.unread import unread_parameters
 from amdinfer_worker.running.faults import Faults
+from amdinfer_worker.scheduling.arrangement import arrange
+from amdinfer_worker.scheduling.states import Sequences
 from amdinfer_worker.settings import Settings
 from amdinfer_worker.worker import BaseWorker, StreamingWorker, Worker
 
@@ -45,8 +49,9 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
             "worker from filling them in; list its tensors, or drop that flag"
         )
     with _loading(settings):
-        contract = model_config.contract_from(worker_class.declare(settings), settings)
-    if model_config.has_bytes(contract) and not tensors.can_carry_bytes():
+        arranged = arrange(worker_class, settings)
+    check_controls(arranged.sequencing)
+    if model_config.has_bytes(arranged.contract) and not tensors.can_carry_bytes():
         raise WorkerError(
             "this Triton's Python backend corrupts BYTES tensors under NumPy 2. Declare text as a flat uint8 "
             "tensor named `text` or `*_text`, install numpy<2, use a Triton that is built for NumPy 2, "
@@ -54,12 +59,22 @@ def start_instance(worker_class: type[BaseWorker], args: dict[str, str]) -> Unar
         )
     _allow_many_files()
     with _loading(settings):
-        worker = worker_class(settings)
-    for warning in unread_fields(settings.config, settings.fields_read):
-        pb_utils.Logger.log_warn(f"'{settings.name}': {warning}")
+        listed = [tensor.name for tensor in settings.outputs]
+        sequences = (
+            Sequences(arranged.sequencing, arranged.contract, listed, directory.parent)
+            if arranged.sequencing
+            else None
+        )
+        worker = worker_class(arranged.settings)
+    instance: UnaryInstance | StreamingInstance
     if isinstance(worker, StreamingWorker):
-        return StreamingInstance(worker, contract, settings)
-    return UnaryInstance(worker, contract, settings)
+        instance = StreamingInstance(worker, arranged, sequences)
+    else:
+        instance = UnaryInstance(worker, arranged, sequences)
+    unread = unread_parameters(worker_class, arranged.settings, arranged.declaration)
+    for warning in (*arranged.warnings, *unread_fields(config, settings.fields_read), *unread):
+        instance.warn(warning)
+    return instance
 
 
 @contextlib.contextmanager

@@ -14,17 +14,18 @@ import triton_python_backend_utils as pb_utils
 from amdinfer_worker.adapter import tensors
 from amdinfer_worker.adapter.log import log_fault, request_id
 from amdinfer_worker.adapter.metrics import Metrics, Sample, tally_samples, work_samples
+from amdinfer_worker.adapter.steps import is_filler, step_of
 from amdinfer_worker.running.engine import placement_for
 from amdinfer_worker.running.faults import Faults, line_of, start_of
 from amdinfer_worker.running.jobs import Job, Tally, job_for
 from amdinfer_worker.running.outputs import checked_outputs
 from amdinfer_worker.running.pulse import Pulse
 from amdinfer_worker.running.turns import Turns
-from amdinfer_worker.settings import Settings
+from amdinfer_worker.scheduling.arrangement import Arrangement
+from amdinfer_worker.scheduling.states import Sequences
 from amdinfer_worker.worker import Arrays, StreamingWorker
 from shm import limits
 from shm.protocol.frames import Status
-from shm.tensors.contract import Contract
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -36,9 +37,12 @@ class _Stream(NamedTuple):
 
 
 class StreamingInstance:
-    def __init__(self, worker: StreamingWorker, contract: Contract, settings: Settings) -> None:
+    def __init__(self, worker: StreamingWorker, arranged: Arrangement, sequences: Sequences | None) -> None:
+        settings = arranged.settings
+        self._model = settings.name
         self._worker = worker
-        self._contract = contract
+        self._contract = arranged.contract
+        self._sequences = sequences
         self._placement = placement_for(worker.device)
         self._faults = Faults(settings.directory, partial(log_fault, settings))
         self._last_yield = start_of(worker.stream)
@@ -56,6 +60,9 @@ class StreamingInstance:
         for request in requests:
             sender = request.get_response_sender()
             try:
+                if self._sequences and is_filler(request):
+                    sender.send(flags=_FINAL)
+                    continue
                 if self._streams.qsize() >= limits.MAX_STREAMS:
                     self._tally.requests += 1
                     self._refuse(
@@ -63,6 +70,8 @@ class StreamingInstance:
                     )
                     continue
                 inputs = tensors.request_inputs(request, tensors.request_parameters(request))
+                if self._sequences:
+                    self._sequences.begin(step_of(request)).add_to(inputs)
                 # They outlive this call.
                 inputs.update({name: array.copy() for name, array in inputs.items()})
                 job = job_for(inputs, self._contract, self._tally)
@@ -72,6 +81,11 @@ class StreamingInstance:
                 status, message = self._faults.explain(error, [request_id(request)])
                 self._tally.count_refusal(status)
                 _send_error(sender, status, message)
+
+    def warn(self, message: str) -> None:
+        """In the log, and in `amdinfer models`."""
+        tensors.log_warning(self._model, message)
+        self._pulse.warn(message)
 
     def close(self) -> None:
         try:

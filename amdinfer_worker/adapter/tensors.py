@@ -19,7 +19,7 @@ from amdinfer_worker.worker import Arrays, Inputs
 from shm.protocol.frames import Status
 from shm.protocol.reserved import EMPTY_INPUTS_PARAMETER
 from shm.protocol.verdicts import with_status
-from shm.tensors import dtypes, strings
+from shm.tensors import dtypes
 
 _ERROR_CODES = {
     Status.REJECTED: pb_utils.TritonError.INVALID_ARG,
@@ -82,7 +82,7 @@ def to_array(tensor: Any) -> np.ndarray:
 def to_tensor(name: str, array: np.ndarray) -> Any:
     """`array` must be writable and contiguous."""
     if array.dtype.hasobject:
-        return pb_utils.Tensor(name, strings.as_bytes(array))
+        return pb_utils.Tensor(name, array)
     if can_carry_bytes() and array.dtype.kind != "V":
         return pb_utils.Tensor(name, array)
     return _through_dlpack(name, array)

@@ -51,7 +51,7 @@ def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signat
     first_axes = [spec.shape[0] if spec.shape else 0 for spec in sources]
     # Two inputs whose first axes have different names need not have the same number of rows.
     same_rows = batched or len({axis for axis in first_axes if isinstance(axis, str)}) <= 1
-    rows_vary = bool(sources) and same_rows and all(map(_varies, first_axes))
+    rows_vary = bool(sources) and not settings.is_ragged and same_rows and all(map(_varies, first_axes))
     names = {axis: BATCH for axis in first_axes if rows_vary and isinstance(axis, str)}
     inputs = [_name_axes(spec, names, rows_vary) for spec in sources]
 

@@ -129,7 +129,7 @@ class Engine:
             placement.prefetch(upcoming)
             merged = merger.join(group, placement.arrays)
             plan = merger.contract.plan_for(merged)
-            room = placement.empty_outputs(plan)
+            room = placement.blank_outputs(plan)
             if self._is_checking:
                 outputs = unwritten.run_checked(partial(self._call, plan), merged, room)
             else:

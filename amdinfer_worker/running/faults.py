@@ -22,7 +22,9 @@ LOG_FILE_VARIABLE = "AMDINFER_LOG_FILE"
 """Set by the supervisor when Triton's log does not go to standard error."""
 CALLERS_FAULTS = BadInput, Mismatch, MalformedFrame
 _PACKAGE = Path(__file__).parent.parent
-_OUR_CODE = tuple(str(_PACKAGE / room) for room in ("adapter", "running", "transports", "config"))
+_OUR_CODE = tuple(
+    str(_PACKAGE / room) for room in ("adapter", "running", "scheduling", "transports", "config")
+)
 
 
 class Faults:

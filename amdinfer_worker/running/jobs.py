@@ -56,6 +56,8 @@ class Job:
     request_id: str = ""
     """The caller's own name for the request, for the log."""
     failure: tuple[str, str] | None = None
+    slot: int = 0
+    """Its place in Triton's batch, which under the direct strategy a sequence keeps."""
     offer: Any = None
     """The caller's memory for outputs, if `room` may lie there."""
     fence: Any = None
@@ -72,7 +74,7 @@ class Job:
 
     def room(self, placement: Placement) -> dict[str, Any]:
         """Arrays for the worker to fill."""
-        return placement.empty_outputs(self.plan)
+        return placement.blank_outputs(self.plan)
 
     def finish(self, outputs: Arrays, room: Arrays, placement: Placement) -> None:
         """Take the outputs now: a worker may reuse arrays of its own in its next call."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.running.placement import Placement
+from shm.tensors import strings
 from shm.tensors.contract import Plan
 from shm.tensors.spec import describe, mismatch
 
@@ -17,9 +18,11 @@ def checked_outputs(outputs: Any, plan: Plan, placement: Placement) -> dict[str,
     declared, native = plan.outputs, placement.arrays.ndarray
     checked = {}
     for name, array in outputs.items():
-        if type(array) is not native:
-            array = placement.adopt(array)
         tensor = declared.get(name)
+        if plan.gives_strings and tensor and tensor.dtype.hasobject:
+            array = _as_bytes(name, array)
+        elif type(array) is not native:
+            array = placement.adopt(array)
         if tensor is None or array.dtype != tensor.dtype or array.shape != tensor.shape:
             if tensor and {array.shape, tensor.shape} == {(), (1,)}:
                 array = array.reshape(tensor.shape)
@@ -32,3 +35,10 @@ def checked_outputs(outputs: Any, plan: Plan, placement: Placement) -> dict[str,
         if missing:
             raise WorkerError(f"the worker did not return {describe(missing)}")
     return checked
+
+
+def _as_bytes(name: str, value: Any) -> Any:
+    try:
+        return strings.as_bytes(value)
+    except (TypeError, ValueError) as error:  # Such as the None that an unfilled `out` holds.
+        raise WorkerError(f"the worker's output '{name}' is BYTES, and {error}") from None

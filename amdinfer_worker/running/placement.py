@@ -21,7 +21,7 @@ class Placement:
     def attach_device(self, notice: Notice) -> Attachment:
         raise NoDevice("this worker runs on the CPU and cannot read device memory; send host arrays")
 
-    def empty_outputs(self, plan: Plan) -> dict[str, Any]:
+    def blank_outputs(self, plan: Plan) -> dict[str, Any]:
         """Zeros, since used memory may hold another caller's data. An array of objects starts as None."""
         room = {}
         for name, dtype, shape, _ in plan.known:  # Before Python 3.12, a comprehension costs a call.

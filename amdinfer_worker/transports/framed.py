@@ -68,7 +68,7 @@ class FrameJob(Job):
     def room(self, placement: Placement) -> dict[str, Any]:
         offer, room = self.offer, {}
         if offer is None or offer.region.device != placement.device:
-            return placement.empty_outputs(self.plan)
+            return placement.blank_outputs(self.plan)
         for name, dtype, shape, nbytes in self.plan.known:
             array = None if dtype.hasobject else offer.place(name, dtype, shape, nbytes)
             room[name] = placement.arrays.empty(shape, dtype) if array is None else array
@@ -78,7 +78,7 @@ class FrameJob(Job):
         key: tuple[Any, ...] = ((),)
         if self.plan.gives_strings:
             texts = {name: array for name, array in outputs.items() if array.dtype.hasobject}
-            outputs = {**outputs, **{name: strings.flatten(strings.as_bytes(a)) for name, a in texts.items()}}
+            outputs = {**outputs, **{name: strings.flatten(a) for name, a in texts.items()}}
             key = (tuple((name, array.shape) for name, array in texts.items()),)
         places = self._store(self.offer, outputs, placement) if self.offer else None
         fields: tuple[Any, ...] = ()

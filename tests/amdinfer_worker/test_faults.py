@@ -19,7 +19,7 @@ def records(server, text):
     ]
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS[:3])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
     ("fault", "cause", "source"),
     [

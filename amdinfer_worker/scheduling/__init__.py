@@ -1,0 +1,1 @@
+"""What Triton's schedulers leave to a backend: ragged batches, control inputs and state."""
