@@ -1,1 +1,1 @@
-"""The soak: many clients on mixed transports, while workers and clients are killed at random."""
+"""The soak: many clients on mixed transports, through kills, rollouts, timeouts and interrupts."""

@@ -13,12 +13,14 @@ from benchmarks.soak.ledger import State
 from benchmarks.soak.run import FAULTS, Outcome, Soak
 
 
-def report_on(outcome: Outcome, title: str) -> Report:
+def report_on(outcome: Outcome, title: str, spare_workers: bool) -> Report:
     report = Report(title)
     for kind, count in outcome.kills.items():
         report.row(f"{kind} killed", f"{count:,}")
     report.row("restarts of Triton", f"{outcome.triton_restarts}")
-    for state in (State.ANSWERED, State.REFUSED, State.FAILED, State.NOT_RUN, State.ORPHANED):
+    for kind, count in outcome.rollouts.items():
+        report.row(kind, f"{count:,}")
+    for state in sorted(set(State) - {State.UNUSED, State.SENT, State.WRONG}):
         report.row(f"requests {state.name.lower().replace('_', ' ')}", f"{outcome.requests[state.name]:,}")
     for transport, count in outcome.answered.items():
         report.row(f"answered on {transport}", f"{count:,}")
@@ -30,6 +32,10 @@ def report_on(outcome: Outcome, title: str) -> Report:
     names = {"WRONG": "had a wrong outcome", "SENT": "had no outcome"}
     for fault in FAULTS:
         report.target(f"requests that {names.get(fault, fault)}", outcome.requests[fault], at_most=0)
+    if spare_workers:  # Then only a rollout could have failed one.
+        report.target(
+            "requests that failed", outcome.requests["FAILED"] + outcome.requests["NOT_RUN"], at_most=0
+        )
     report.target("other problems", len(outcome.problems), at_most=0)
     if growth:
         report.row("dead workers that Triton holds at the end", f"{outcome.zombies}")
@@ -46,6 +52,9 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=32, help="3 or more (default: %(default)s)")
     parser.add_argument("--kill-every", type=float, default=5, metavar="SECONDS", help="default: %(default)s")
     parser.add_argument(
+        "--roll-every", type=float, default=10, metavar="SECONDS", help="default: %(default)s"
+    )
+    parser.add_argument(
         "--pause", type=float, default=0.1, metavar="SECONDS", help="between a client's bursts"
     )
     parser.add_argument("--seed", type=int, default=0)
@@ -55,9 +64,9 @@ def main() -> int:
         parser.error("--clients must be 3 or more, as the first two are never killed")
     folder = Path(tempfile.mkdtemp(prefix="amdinfer-soak-"))
     outcome = Soak(folder, args.clients, args.pause, args.seed).run(
-        args.seconds, args.kill_every, args.spare_workers
+        args.seconds, args.kill_every, args.roll_every, args.spare_workers
     )
-    report = report_on(outcome, f"Soak: {args.clients} clients for {args.seconds:g} s")
+    report = report_on(outcome, f"Soak: {args.clients} clients for {args.seconds:g} s", args.spare_workers)
     report.print()
     if report.missed:
         print(*outcome.problems[:20], f"The logs are in {folder}", sep="\n")

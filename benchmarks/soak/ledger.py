@@ -1,4 +1,4 @@
-"""Two shared files with a byte for each request: how often it ran, and what its client saw."""
+"""Shared files: how often each request ran, what its client saw, and which version was due when."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ class State(IntEnum):
     ORPHANED = 6
     """Its client was killed."""
     WRONG = 7
-    """A wrong answer, a second outcome, a timeout, or an error of an unexpected kind."""
+    """A wrong answer, a second outcome, a hang, or an error of an unexpected kind."""
+    TIMED_OUT = 8
+    """It was given too little time on purpose."""
+    INTERRUPTED = 9
+    """By KeyboardInterrupt, or by the cancelling of its task."""
 
 
 class Ledger:
@@ -34,6 +38,23 @@ class Ledger:
         mode = "r+" if self.runs_file.exists() else "w+"
         self.runs = np.memmap(self.runs_file, np.uint8, mode, shape=(seats, SEAT_REQUESTS))  # type: ignore[call-overload]
         self.states = np.memmap(folder / "states", np.uint8, mode, shape=self.runs.shape)  # type: ignore[call-overload]
+        self._rollouts = np.memmap(folder / "rollouts", np.int64, mode, shape=(1 << 20,))  # type: ignore[call-overload]
+        self._begun, self._ended, self._versions = self._rollouts[:1], self._rollouts[1:2], self._rollouts[2:]
+        self._versions[0] = 1
+
+    def begin_rollout(self, version: int) -> None:
+        self._versions[self._begun[0] + 1] = version
+        self._begun[0] += 1
+
+    def end_rollout(self) -> None:
+        self._ended[0] += 1
+
+    def rollouts_ended(self) -> int:
+        return int(self._ended[0])
+
+    def versions_since(self, rollouts_ended: int) -> list[int]:
+        """Those that may answer a request which was sent at that count."""
+        return self._versions[rollouts_ended : self._begun[0] + 1].tolist()
 
     def used(self, seat: int) -> int:
         """The numbers are taken in order, so this is a binary search."""

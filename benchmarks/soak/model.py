@@ -1,15 +1,19 @@
 """The soak's worker. It counts each request's runs in a file, so that a second run shows."""
 
 import mmap
+import time
 from typing import Any
 
 import numpy as np
 
 from amdinfer_worker import BadInput, Inputs, Settings, Tensor, Worker, triton_model
 
+VERSION = 1
+SLOW_EVERY = 50
+
 
 class Counted(Worker):
-    """`y = 3x + 1`. The first element of a row is the request's number, and a negative second is refused."""
+    """`y = 3x + VERSION`. A row starts with the request's number, and a negative after that is refused."""
 
     inputs = (Tensor("x", "int64", ["rows", "n"]),)
     outputs = (Tensor("y", "int64", ["rows", "n"]),)
@@ -25,8 +29,10 @@ class Counted(Worker):
             raise BadInput("this request is bad on purpose")
         for number in x[:, 0].tolist():
             self._runs[number] += 1
+            if number % SLOW_EVERY == 0:  # Long enough for it and the next to be given up.
+                time.sleep(0.01)
         np.multiply(x, 3, out=out["y"])
-        out["y"] += 1
+        out["y"] += VERSION
         return out
 
 

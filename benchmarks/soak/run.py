@@ -1,11 +1,10 @@
-"""Starts the server and the clients, kills some of them, and gathers the evidence."""
+"""Starts the server and the clients, disturbs them, and gathers the evidence."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import random
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,8 +17,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.soak.client import MODELS, TIMEOUT, habits
+from benchmarks.soak.client import MODELS, ROLLED_MODEL, TIMEOUT, habits
 from benchmarks.soak.ledger import Ledger, State
+from benchmarks.soak.rollouts import Rollouts, write_version
 from tests.support.observe import dead_pools, footprint, mapped_regions
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
@@ -33,6 +33,7 @@ class Outcome:
     answered: Counter[str] = field(default_factory=Counter)
     """By transport."""
     kills: Counter[str] = field(default_factory=Counter)
+    rollouts: Counter[str] = field(default_factory=Counter)
     triton_restarts: int = 0
     zombies: int = 0
     problems: list[str] = field(default_factory=list)
@@ -58,23 +59,34 @@ class Soak:
         self._clients: dict[int, subprocess.Popen[bytes]] = {}
         self._outcome = Outcome()
 
-    def run(self, seconds: float, kill_every: float, spare_workers: bool = False) -> Outcome:
-        with RunningServer(self._repository(), "--restart-limit=1000000") as self._server:
+    def run(
+        self, seconds: float, kill_every: float, roll_every: float, spare_workers: bool = False
+    ) -> Outcome:
+        flags = ("--restart-limit=1000000", f"--state-dir={self._folder / 'state'}")
+        with RunningServer(repository := self._repository(), *flags) as self._server:
+            seed = self._chance.getrandbits(32)
+            rollouts = Rollouts(repository / ROLLED_MODEL, self._server.http, self._ledger, roll_every, seed)
             try:
                 for seat in range(self._seats):
                     self._start(seat)
                 self._wait_for_answers("at the start")
+                rollouts.start()
                 self._disturb(seconds, kill_every, spare_workers)
+                rollouts.is_over.set()
+                rollouts.join()
                 self._wait_for_answers("after the last kill")
                 self._outcome.zombies = len(dead_pools(self._server.triton_pid))
                 self._finish()
             except AssertionError as timeout:
                 self._outcome.problems.append(str(timeout))
             finally:
+                rollouts.is_over.set()
                 for client in self._clients.values():
                     client.kill()
                     client.wait()
                 (self._folder / "server.log").write_text(self._server.log())
+        self._outcome.rollouts = rollouts.done
+        self._outcome.problems += rollouts.problems
         for seat in range(self._seats):
             counts = self._ledger.tally(seat)
             self._outcome.requests.update(counts)
@@ -85,9 +97,8 @@ class Soak:
     def _repository(self) -> Path:
         runs = json.dumps(str(self._ledger.runs_file), ensure_ascii=False)
         for name, config in MODELS.items():
-            (version := self._folder / "repository" / name / "1").mkdir(parents=True)
-            shutil.copy(Path(__file__).with_name("model.py"), version)
-            (version.parent / "config.pbtxt").write_text(
+            write_version(folder := self._folder / "repository" / name, 1)
+            (folder / "config.pbtxt").write_text(
                 f'backend: "python" {config} instance_group [{{kind: KIND_CPU, count: 2}}]\n'
                 f'parameters {{key: "runs" value {{string_value: {runs}}}}}\n'
             )
