@@ -12,7 +12,7 @@ from amdinfer_server.repository.folders import NOT_THE_MODELS, fingerprint_of
 
 def copy_items(items: list[Path], target: Path, limit: int) -> list[Path]:
     """Copy files and folders into `target`. Returns those that were too large, which are linked instead."""
-    room, linked = min(limit, shutil.disk_usage(target).free // 2), []
+    room, linked = room_in(target, limit), []
     for size, item in sorted((_size(item), item) for item in items):
         if size > room:
             (target / item.name).symlink_to(item)
@@ -27,6 +27,10 @@ def copy_items(items: list[Path], target: Path, limit: int) -> list[Path]:
                 "set TMPDIR, or lower --copy-limit-mb"
             ) from None
     return linked
+
+
+def room_in(folder: Path, limit: int) -> int:
+    return min(limit, shutil.disk_usage(folder).free // 2)
 
 
 def _size(item: Path) -> int:

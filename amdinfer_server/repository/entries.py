@@ -6,10 +6,12 @@ import logging
 import os
 import shutil
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 from amdinfer_server.repository.copies import copy_items
 from amdinfer_server.repository.folders import CONFIG, entries, fingerprint_of
+from amdinfer_server.repository.named_files import NamedFiles
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.versions import is_version, versions_in
 
@@ -36,12 +38,22 @@ class Entry:
         self._is_live = self._has_code or bool(folder and stays_live)
         # Triton sees a change only in a newer file, which a return to the folder's own would not bring.
         self._is_direct = is_first
+        self._copy_limit = copy_limit
+        self._named: NamedFiles | None = None
         self._copy.mkdir()
         if folder:
-            self._fill(folder, recipe.versions, copy_limit)
+            self._fill(folder, recipe.versions)
         for version in recipe.versions:
             (self._copy / str(version)).mkdir(exist_ok=True)
         self.renew()
+
+    def keep_named_files(self, recipe: Recipe, allowed: list[Path]) -> None:
+        """Call it after a good load."""
+        if recipe.worker and not recipe.is_ours and not self._named:
+            self._named = NamedFiles(
+                self._copy.with_name(".named"), recipe.parameters, allowed, self._copy_limit
+            )
+            self._warn_of(self._named.uncopied)
 
     def renew(self) -> None:
         """Have Triton's next load start new instances."""
@@ -51,19 +63,22 @@ class Entry:
 
     def leave_if_edited(self, may_have_grown: bool = False) -> bool:
         """Turn to the copy, for good, if the operator's files are no longer those that were loaded."""
+        is_named_edited = bool(self._named and self._named.leave_if_edited())
         if not (self._is_live and self.origin):
-            return False
+            return is_named_edited
         now = fingerprint_of(self.origin)
         is_edited = not now >= self._loaded if may_have_grown else now != self._loaded
         if is_edited:
             self._is_live = False
-        return is_edited
+        return is_edited or is_named_edited
 
     def drop_dead_links(self) -> None:
         _link([], self._copy)
 
     def arrange(self, name: str, recipe: Recipe, instances: int) -> Path:
         """The folder in which Triton finds the model, with its config written."""
+        if self._named:
+            recipe = replace(recipe, parameters={**recipe.parameters, **self._named.parameters})
         folder = self._links if self._is_live else self._copy
         if self.origin and self._is_live:
             config = recipe.config_text(name, instances, versions_in(self.origin))
@@ -77,17 +92,18 @@ class Entry:
         (folder / CONFIG).write_bytes(recipe.config_text(name, instances, versions_in(folder)).encode())
         return folder
 
-    def _fill(self, folder: Path, versions: tuple[int, ...], limit: int) -> None:
+    def _fill(self, folder: Path, versions: tuple[int, ...]) -> None:
         items = [item for item in _items(folder) if not is_version(item.name) or int(item.name) in versions]
-        self.warnings = tuple(
-            f"{item} is too large to keep a copy of, so a restart reads it as it is then; "
-            "raise --copy-limit-mb, or make room in TMPDIR"
-            for item in copy_items(items, self._copy, limit)
-        )
-        for warning in self.warnings if limit else ():
-            log.warning("%s", warning)
+        self._warn_of(copy_items(items, self._copy, self._copy_limit))
         if self._has_code:  # It may reach for a neighbouring folder.
             _link(entries(folder.parent), self._copy.parent)
+
+    def _warn_of(self, uncopied: list[Path]) -> None:
+        for item in uncopied:
+            warning = f"{item} is too large to keep a copy of, so a restart reads it as it is then"
+            self.warnings += (f"{warning}; raise --copy-limit-mb, or make room in TMPDIR",)
+            if self._copy_limit:
+                log.warning("%s", self.warnings[-1])
 
 
 def _has_code(recipe: Recipe) -> bool:

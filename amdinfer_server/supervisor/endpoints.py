@@ -15,22 +15,25 @@ from amdinfer_server.repository.view import View
 from amdinfer_server.supervisor.caching import CacheOwners, uses_cache
 from amdinfer_server.supervisor.failures import Failures
 from amdinfer_server.supervisor.instances import Instances, retire
+from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.session import Session, TritonGone
 from amdinfer_server.supervisor.table import Endpoint as Endpoint
 from amdinfer_server.supervisor.table import Table
+from amdinfer_server.supervisor.workspace import Workspace
 
 
 class Endpoints:
     """Safe to share between threads. `session` waits for a running Triton other than the one given."""
 
     def __init__(
-        self, view: View, pulses: Path, session: Callable[[Session | None], Session], limit: int
+        self, view: View, workspace: Workspace, session: Callable[[Session | None], Session], options: Options
     ) -> None:
         self.failures = Failures()
-        self.instances = Instances(pulses)
+        self.instances = Instances(workspace.pulses)
         self._view = view
         self._session = session
-        self._table = Table(limit)
+        self._table = Table(options.endpoint_limit)
+        self._options, self._grants = options, workspace.grants
         self._cache = CacheOwners()
         self.get, self.find = self._table.get, self._table.find
 
@@ -106,12 +109,17 @@ class Endpoints:
         self.failures.clear(endpoint.name)
         self._remove_all(set(before.parts) - set(recipe.parts))
 
-    def review_caches(self, step: str) -> None:
-        """The cached answers of an ensemble go stale with its step too."""
+    def review_users(self, loaded: Endpoint) -> None:
+        """After a load, see to the other ensembles that have it, or one of its steps, as a step."""
+        changed = {loaded.name, *self.steps_of(loaded.recipe)}
         for user in self.loaded():
-            if uses_cache(user.recipe) and step in self.steps_of(user.recipe):
+            if user.name not in changed and (steps := changed & self.steps_of(user.recipe)):
                 with user.lock:
-                    if user.instances:
+                    if not user.instances:
+                        continue
+                    misfit = f"Triton stopped it when '{min(steps)}' changed; see the log, and load it again"
+                    user.outage = None if self._is_served(user) else misfit
+                    if uses_cache(user.recipe) and not user.outage:  # Its cached answers may be stale.
                         self.deploy(user, user.recipe)
 
     def unload(self, name: str, version: int | None = None) -> bool:
@@ -185,6 +193,8 @@ class Endpoints:
         """Done after a load, since a worker has no pulse while it is being restarted."""
         for endpoint in endpoints:
             endpoint.runs_worker = bool(self.instances.of(endpoint.name))
+            if endpoint.runs_worker and endpoint.entry:
+                endpoint.entry.keep_named_files(endpoint.recipe, self._readable_folders())
 
     def _switch(self, endpoint: Endpoint, instances: int, recipe: Recipe, new_entry: Entry | None) -> None:
         name, entry, session = endpoint.name, new_entry or endpoint.entry, self._session(None)
@@ -201,6 +211,7 @@ class Endpoints:
         if endpoint.instances and (new_entry or recipe.versions != endpoint.recipe.versions):
             retire(running, () if new_entry else recipe.versions)
         endpoint.instances, endpoint.recipe, endpoint.entry = instances, recipe, entry
+        endpoint.outage = None
         self.note_workers([endpoint])
         if session.is_ending:  # Its successor may have read the table a moment too soon.
             self._load_in_triton(self._session(None), name, recipe)
@@ -210,11 +221,6 @@ class Endpoints:
             return
         endpoint.entry.leave_if_edited()
         self._view.show(endpoint.name, endpoint.entry, endpoint.recipe, endpoint.instances)
-        # Triton stops serving an ensemble when a load of its step fails, although the step goes on.
-        if self.users_of(endpoint.name):
-            with contextlib.suppress(ServerError):
-                if (session := self._session(None)).is_ready(endpoint.name):
-                    self._load_in_triton(session, endpoint.name, endpoint.recipe)
 
     def _load_in_triton(self, session: Session, name: str, recipe: Recipe) -> Session:
         steps = self.steps_of(recipe)
@@ -231,6 +237,10 @@ class Endpoints:
         for step in steps:  # It may have given them new processes.
             session.stubs.mark_serving(step)
         return session
+
+    def _readable_folders(self) -> list[Path]:
+        folders = [*self._options.repositories, *self._options.allowed_folders]
+        return [*map(Path, folders), *self._grants.iterdir()]
 
     def _step_recipes(self, recipe: Recipe) -> list[Recipe]:
         return [endpoint.recipe for endpoint in map(self.get, self.steps_of(recipe)) if endpoint]

@@ -112,7 +112,7 @@ class Models:
             for warning in recipe.warnings:
                 if is_first or warning not in before.warnings:
                     log.warning("'%s': %s", endpoint.name, warning)
-        self._endpoints.review_caches(endpoint.name)
+        self._endpoints.review_users(endpoint)
         if draft.folder:
             self._endpoints.failures.clear(draft.folder.name)
         return endpoint.name

@@ -65,7 +65,7 @@ class ClientOperations:
         for step in sorted(self._endpoints.steps_of(endpoint.recipe)):
             if not self._endpoints.get(step) and (cause := self._endpoints.failures.cause_of(step)):
                 return f"its step '{step}' is gone: {cause}"
-        return None
+        return endpoint.outage
 
     def absence(self, name: str, version: str = "") -> dict[str, Any]:
         """For a caller who did not find a model: whether to wait for it, and if not, why it failed."""

@@ -101,7 +101,7 @@ class RepositoryApi:
         with self._endpoints.holding(recipe := replace(recipe, text=text, versions=versions)) as endpoint:
             recipe = self._rollouts.beside_those_in_use(endpoint, recipe, Wish())
             self._models.chains.deploy(endpoint, recipe, share=True)
-        self._endpoints.review_caches(endpoint.name)
+        self._endpoints.review_users(endpoint)
 
     def _require_explicit_control(self) -> None:
         if self._options.control_mode != "explicit":

@@ -34,7 +34,7 @@ class Supervisor:
         self.options = options
         self.view = View(workspace.endpoints, options.copy_limit_mb << 20, options.has_repository_key)
         (workspace.grants / "copies").symlink_to(self.view.copies)  # They stand in for the repositories.
-        self.endpoints = Endpoints(self.view, workspace.pulses, self.session, options.endpoint_limit)
+        self.endpoints = Endpoints(self.view, workspace, self.session, options)
         self.recovery = Recovery(self.endpoints, self._replace, options)
         self.triton_restarts = 0
         self.stop_requests = 0

@@ -25,6 +25,8 @@ class Endpoint:
     is_loading: bool = False
     is_removed: bool = False
     runs_worker: bool = False
+    outage: str | None = None
+    """Why Triton does not serve this ensemble, which no longer fits its steps."""
     error: ServerError | None = None
     """Why its first load failed, for the callers that waited on it."""
     lock: threading.RLock = field(default_factory=threading.RLock)

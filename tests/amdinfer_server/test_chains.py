@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from amdinfer_client import BadStatus, HttpClient, ModelNotFoundError, RequestRejectedError
@@ -143,3 +144,21 @@ def test_an_error_names_its_step_and_a_step_that_dies_comes_back(server, client,
     kill(worker)
     wait_until(lambda: is_gone(worker) and server.worker_pids("_amdinfer_model_of_b"))
     assert wait_until(lambda: type(amount := outcome_of(amount_of, client, "a")) is int and amount) == 111
+
+
+def test_a_worker_comes_back_with_the_file_that_its_load_named(server, client, repository):
+    def save(weight):
+        text = "(float[n, 2] x) => (float[n, 2] y) <float[1] w = {0}> { y = Mul(x, w) }"
+        model = onnx.load(write_onnx(repository / "loose", text))
+        model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32([weight]), "w"))
+        (repository / "loose/weights").unlink(missing_ok=True)
+        onnx.save(model, file, save_as_external_data=True, location="weights", size_threshold=0)
+
+    file = repository / "loose/model.onnx"
+    save(2)
+    endpoint = client.workerLoad("migraphx", {"model": str(file)})
+    (worker,) = server.worker_pids(endpoint)
+    save(3)
+    kill(worker)
+    wait_until(lambda: is_gone(worker) and server.worker_pids(endpoint))
+    assert wait_until(lambda: type(y := outcome_of(answer, client, endpoint)) is list and y) == [[2, -4]]

@@ -206,6 +206,17 @@ def test_an_ensemble_keeps_the_version_that_it_names(client, repository):
         client.modelUnload("part", "1")
 
 
+def test_an_ensemble_that_a_changed_step_stops_says_so(client, repository, amdinfer):
+    source = write_adder(repository, "shifty", 1) / "model.py"
+    write_ensemble(repository, "broken_by", "shifty")
+    client.modelLoad("broken_by")
+    for file in (source, repository / "shifty/config.pbtxt"):
+        file.write_text(file.read_text().replace('"y"', '"z"'))
+    client.modelLoad("shifty")
+    assert "broken_by: NOT LOADED\n  error: Triton stopped it when 'shifty' changed" in amdinfer("models")
+    assert not Admin(client).control.absence("broken_by").coming
+
+
 def test_the_response_cache_never_answers_for_a_replaced_model(client, repository, amdinfer):
     write_adder(repository, "cached", 1, config=CACHE)
     write_ensemble(repository, "around", "cached", config=CACHE)
