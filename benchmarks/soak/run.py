@@ -20,6 +20,7 @@ import psutil
 from benchmarks.soak.client import MODELS, ROLLED_MODEL, TIMEOUT, habits
 from benchmarks.soak.ledger import Ledger, State
 from benchmarks.soak.rollouts import Rollouts, write_version
+from tests.support.faulty import workspace_of
 from tests.support.observe import dead_pools, footprint, mapped_regions
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
@@ -137,7 +138,11 @@ class Soak:
             time.sleep(0.05)
 
     def _kill_worker(self) -> None:
-        if workers := self._server.worker_pids(self._chance.choice(_MORTAL_MODELS)):
+        workers = self._server.worker_pids(model := self._chance.choice(_MORTAL_MODELS))
+        if model == ROLLED_MODEL:  # One that dies as it starts takes Triton along, which would hide leaks.
+            pulses = workspace_of(self._server.triton_pid) / "pulses"
+            workers = [pid for pid in workers if (pulses / str(pid)).exists()]
+        if workers:
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(self._chance.choice(workers)).kill()
                 self._outcome.kills["workers"] += 1
