@@ -100,6 +100,9 @@ class Protocol(ABC):
     def repository_index(self, timeout: float | None) -> list[dict[str, Any]]:
         return _checked(self._ask("RepositoryIndex", timeout).get("models", []), _NAMED)
 
+    def log_settings(self, timeout: float | None) -> dict[str, Any]:
+        return self._ask("LogSettings", timeout)
+
     def load_model(self, model: str, timeout: float | None, config: str | None = None) -> None:
         """`config` is JSON that stands in for the model's config file."""
         override = {"parameters": {"config": {"string_param": config}}} if config else {}

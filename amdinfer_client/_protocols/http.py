@@ -30,6 +30,7 @@ _ROUTES = {
     "ModelReady": ("GET", "/v2/models/{name}/ready", "ready"),
     "ModelConfig": ("GET", "/v2/models/{name}/config", "config"),
     "ModelStatistics": ("GET", "/v2/models/stats", ""),
+    "LogSettings": ("GET", "/v2/logging", ""),
     "RepositoryIndex": ("POST", "/v2/repository/index", "models"),
     "RepositoryModelLoad": ("POST", "/v2/repository/models/{name}/load", ""),
     "RepositoryModelUnload": ("POST", "/v2/repository/models/{name}/unload", ""),
