@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from amdinfer_worker.running import unwritten
@@ -79,11 +78,13 @@ class Engine:
         """Finish or fail each job of one group. The uploads of `upcoming` overlap the work."""
         with self.turns:
             if len(group) == 1:
-                self._run_one(group[0], upcoming)
+                job = group[0]
+                self._run_one(job, upcoming)
+                job.tally.count(job)
             else:
                 self._run_merged(group, upcoming)
-            for job in group:
-                job.tally.count(job)
+                for job in group:
+                    job.tally.count(job)
 
     def _run_alone(self, job: Job, upcoming: Sequence[Job]) -> None:
         placement = self.placement
@@ -95,9 +96,9 @@ class Engine:
                     placement.prefetch(upcoming)
                 room = job.room(placement)
                 if self._is_checking:
-                    outputs = unwritten.run_checked(partial(self._call, job.plan), job.inputs, room)
+                    outputs = unwritten.run_checked(self._call, job.plan, job.inputs, room)
                 elif job.offer:
-                    outputs = self._stamps.run(partial(self._call, job.plan), job.inputs, room)
+                    outputs = self._stamps.run(self._call, job.plan, job.inputs, room)
                 else:  # `_call` written out, for the smallest requests.
                     outputs = checked_outputs(self._worker.run(job.inputs, room.copy()), job.plan, placement)
                 job.finish(outputs, room, placement)
@@ -131,7 +132,7 @@ class Engine:
             plan = merger.contract.plan_for(merged)
             room = placement.blank_outputs(plan)
             if self._is_checking:
-                outputs = unwritten.run_checked(partial(self._call, plan), merged, room)
+                outputs = unwritten.run_checked(self._call, plan, merged, room)
             else:
                 outputs = self._call(plan, merged, room)
             for job, share in zip(group, merger.split(outputs, group), strict=True):

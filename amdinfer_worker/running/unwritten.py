@@ -14,15 +14,18 @@ import numpy as np
 
 from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.worker import Arrays, Inputs
+from shm.caches import keep
+from shm.tensors.contract import Plan
 
 CHECK_VARIABLE = "AMDINFER_CHECK_OUTPUTS"
 CHECK_PARAMETER = "check_outputs"
 _STAMPS = 32
+_ndarray = np.ndarray
 _WORD = np.dtype(np.uint64)
 _QUIET_NAN = 0xFFF8_FFC0_FFC0_FFC0
 """The bits that make a NaN of each float in a word. A NaN also survives `out["y"] += x`."""
 
-Call = Callable[[Inputs, Arrays], dict[str, Any]]
+Call = Callable[[Plan, Inputs, Arrays], dict[str, Any]]
 
 
 class Stamps:
@@ -31,35 +34,39 @@ class Stamps:
     def __init__(self, warn: Callable[[str], object]) -> None:
         self._warn = warn
         self._is_clearing = False
-        word = int.from_bytes(os.urandom(8), "little")
-        self._words = {False: np.uint64(word), True: np.uint64(word | _QUIET_NAN)}
+        self._spots: dict[tuple[int, np.dtype], tuple[int, int, Any, bytes]] = {}
 
-    def run(self, call: Call, inputs: Inputs, room: Arrays) -> dict[str, Any]:
+    def run(self, call: Call, plan: Plan, inputs: Inputs, room: Arrays) -> dict[str, Any]:
         stamped = []
-        for name, array in room.items():
-            if array.dtype.hasobject:
+        for name, dtype, _, nbytes in plan.known:
+            array = room[name]
+            if array.base is None or self._is_clearing or type(array) is not _ndarray:
+                if not dtype.hasobject:
+                    array.fill(0)
                 continue
-            if self._is_clearing or type(array) is not np.ndarray or array.base is None:
-                array.fill(0)
-                continue
-            # They end with the array, since a loop that stops early is the usual mistake.
-            step = (array.nbytes // 8 - 1) // (_STAMPS - 1) * 8
-            start = array.nbytes - 8 - step * (_STAMPS - 1)
-            stamps = np.ndarray(_STAMPS, _WORD, array, start, step)
-            stamps.fill(word := self._words[array.dtype.kind in "fV"])
-            stamped.append((name, array, stamps, word))
-        if not stamped:
-            return call(inputs, room)
-        outputs = call(inputs.with_arrays(inputs), room)
-        for name, array, stamps, word in stamped:
-            if word.tobytes() in stamps.tobytes() and _is_returned(array, outputs):
+            start, step, word, mark = self._spots.get((nbytes, dtype)) or self._new_spots(nbytes, dtype)
+            stamps = _ndarray(_STAMPS, _WORD, array, start, step)
+            stamps[...] = word
+            stamped.append((name, stamps, mark))
+        given = inputs.copy()  # The worker may take them out.
+        outputs = call(plan, inputs, room)
+        for name, stamps, mark in stamped:
+            if mark in stamps.tobytes() and _is_returned(room[name], outputs):
                 self._is_clearing = True
                 self._warn(
                     f"the worker left part of out['{name}'] unwritten, so from now on its outputs are "
                     f"cleared before each call, which takes time; {CHECK_VARIABLE}=1 makes that an error"
                 )
-                return self.run(call, inputs, room)
+                return self.run(call, plan, inputs.with_arrays(given), room)
         return outputs
+
+    def _new_spots(self, nbytes: int, dtype: np.dtype) -> tuple[int, int, Any, bytes]:
+        """They end with the array, since a loop that stops early is the usual mistake."""
+        step = (nbytes // 8 - 1) // (_STAMPS - 1) * 8
+        word = np.array(int.from_bytes(os.urandom(8), "little") | _QUIET_NAN * (dtype.kind in "fV"), _WORD)
+        return keep(
+            self._spots, (nbytes, dtype), (nbytes - 8 - step * (_STAMPS - 1), step, word, word.tobytes())
+        )
 
 
 def _is_returned(array: np.ndarray, outputs: Arrays) -> bool:
@@ -68,14 +75,14 @@ def _is_returned(array: np.ndarray, outputs: Arrays) -> bool:
     )
 
 
-def run_checked(call: Call, inputs: Inputs, room: Arrays) -> dict[str, Any]:
+def run_checked(call: Call, plan: Plan, inputs: Inputs, room: Arrays) -> dict[str, Any]:
     """Raises WorkerError for any element that the worker did not write.
 
     A true value may equal the filler, so a suspect is confirmed by a second call with another.
     """
-    outputs, first = _run_filled(call, inputs, room, 0x5B)
+    outputs, first = _run_filled(call, plan, inputs, room, 0x5B)
     if any(mask.any() for mask in first.values()):
-        outputs, second = _run_filled(call, inputs, room, 0x26)
+        outputs, second = _run_filled(call, plan, inputs, room, 0x26)
         for name, mask in second.items():
             if name in first and first[name].shape == mask.shape and (both := first[name] & mask).any():
                 index = [int(axis) for axis in np.unravel_index(int(both.argmax()), both.shape)]
@@ -87,12 +94,12 @@ def run_checked(call: Call, inputs: Inputs, room: Arrays) -> dict[str, Any]:
 
 
 def _run_filled(
-    call: Call, inputs: Inputs, room: Arrays, value: int
+    call: Call, plan: Plan, inputs: Inputs, room: Arrays, value: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The outputs, and where each still holds the filler: the bits of `-value`, which as a float are NaN."""
     for bits in _bits(room).values():
         bits.fill(-value)
-    outputs = call(inputs.with_arrays(inputs), room)
+    outputs = call(plan, inputs.with_arrays(inputs), room)
     return outputs, {name: bits == -value for name, bits in _bits(outputs).items()}
 
 

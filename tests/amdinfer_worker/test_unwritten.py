@@ -77,23 +77,24 @@ def test_checking_finds_any_one_element_and_blames_no_true_value(dtype, data, sk
     fillers = b"\xa5\xff\xff\xff\xff\xff\xff\xff\xda\xff\xff\xff"
     values = np.frombuffer((fillers + data)[:64], dtype)[:8]
 
-    def call(inputs, room):
+    def call(plan, inputs, room):
         written = np.arange(8) != skipped
         room["y"][written] = values[written]
         return dict(room)
 
     room = {"y": np.empty(8, dtype)}
     if skipped is None:
-        assert run_checked(call, Inputs(), room)["y"].tobytes() == values.tobytes()
+        assert run_checked(call, None, Inputs(), room)["y"].tobytes() == values.tobytes()
     else:
         with pytest.raises(
             WorkerError, match=rf"1 of the 8 elements of out\['y'\], the first at \[{skipped}\]"
         ):
-            run_checked(call, Inputs(), room)
+            run_checked(call, None, Inputs(), room)
 
 
-def callers_block(dtype, size):
-    return np.full(size + 1, 7, dtype)[:size]
+def run_in_used_memory(stamps, call, dtype, size):
+    plan = Contract([], [Tensor("y", dtype, [size])]).plan([])
+    return stamps.run(call, plan, Inputs(), {"y": np.full(size + 1, 7, dtype)[:size]})
 
 
 @given(st.sampled_from(TYPES[1:]), st.integers(16_385, 100_000), st.floats(0, 0.9))
@@ -102,34 +103,34 @@ def test_a_gap_in_the_callers_memory_is_noticed_and_cleared_from_then_on(dtype, 
     stamps, expected = Stamps(warned.append), np.ones(size, dtype)
     expected[gap] = 0
 
-    def call(inputs, room):
+    def call(plan, inputs, room):
         room["y"][expected == 1] = 1
         return {"y": room["y"][:]}
 
     for _ in range(2):
-        assert np.array_equal(stamps.run(call, Inputs(), {"y": callers_block(dtype, size)})["y"], expected)
+        assert np.array_equal(run_in_used_memory(stamps, call, dtype, size)["y"], expected)
     assert len(warned) == 1 and "out['y'] unwritten" in warned[0]
 
 
 @pytest.mark.parametrize("dtype", TYPES[-3:])
 def test_adding_to_an_output_adds_to_nothing_of_an_earlier_request(dtype):
-    def call(inputs, room):
+    def call(plan, inputs, room):
         room["y"] += 1
         return dict(room)
 
-    assert Stamps([].append).run(call, Inputs(), {"y": callers_block(dtype, 20_000)})["y"].max() == 1
+    assert run_in_used_memory(Stamps([].append), call, dtype, 20_000)["y"].max() == 1
 
 
 @pytest.mark.parametrize("fills", [True, False])
 def test_a_worker_that_fills_its_output_or_returns_another_runs_once(fills):
     calls, warned = [], []
 
-    def call(inputs, room):
+    def call(plan, inputs, room):
         calls.append(output := room["y"] if fills else np.empty(20_000, np.float32))
         output[:] = np.nan
         return {"y": output}
 
-    Stamps(warned.append).run(call, Inputs(), {"y": callers_block("float32", 20_000)})
+    run_in_used_memory(Stamps(warned.append), call, "float32", 20_000)
     assert (len(calls), warned) == (1, [])
 
 
