@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import amdinfer_client as amd
+from amdinfer_server.repository.entries import ORIGIN
+from amdinfer_worker.running.faults import Faults
+from amdinfer_worker.running.pulse import DIRECTORY_VARIABLE
 from tests.support.exactness import TRANSPORTS
 from tests.support.observe import metric
 from tests.support.triton import wait_until
@@ -59,3 +62,18 @@ def test_a_refusal_is_not_logged_and_is_not_the_workers_fault(probes):
         return [metric(probes, name, model="probe", transport="wire") for name in names]
 
     wait_until(lambda: (found := counts())[0] > found[1] > 0)
+
+
+def test_a_model_that_runs_from_the_servers_copy_is_still_named_by_the_users_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(DIRECTORY_VARIABLE, str(tmp_path / "pulses"))
+    copy, shown, own = tmp_path / "copies/0/scale", tmp_path / "endpoints/scale-0", r"/srv/my \1 models/scale"
+    copy.mkdir(parents=True)
+    shown.parent.mkdir()
+    shown.symlink_to(copy)
+    (copy / ORIGIN).write_text(own)
+    logged, files = [], f"{copy}/1/vocab.txt {tmp_path}/opt/backends/amdinfer_echo/model.py"
+    with pytest.raises(OSError) as raised:
+        exec(compile(f"\nraise OSError({files!r})", f"{shown}/1/words.py", "exec"))
+    _, message = Faults(shown / "1", logged.append).explain(raised.value)
+    assert f"OSError: {own}/1/vocab.txt amdinfer_echo/model.py ({own}/1/words.py, line 2)" in message
+    assert f'File "{own}/1/words.py", line 2' in logged[0] and str(tmp_path) not in logged[0]

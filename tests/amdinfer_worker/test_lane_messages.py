@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shm
 from shm import limits
 from shm.memory import host
-from shm.protocol.frames import SIZES
+from shm.protocol.frames import SIZES, carrying
 from tests.support.local_instance import LocalInstance
 from tests.support.probe_sources.probes import Rows
 from tests.support.raw_lane import inline_frame, next_reply, read_reply, shared_frame
@@ -24,6 +24,7 @@ REFUSALS = {
     "misnamed": "is unknown",
     "too many rows": "the model takes 8",
     "garbage": "head",
+    "no descriptor": "reserved for amdinfer_client",
     "no region": "has no region",
     "outside": "does not lie within",
 }
@@ -47,7 +48,7 @@ def frame_and_answer(kind, rows, width, value, stack):
             stack.callback(shared.fill, 0)  # Holds the block until the replies are in.
         else:
             region = stack.enter_context(contextlib.closing(host.HostRegion(1 << 16)))
-            shared = np.ndarray(x.shape, x.dtype, region._bytes)
+            shared = np.ndarray(x.shape, x.dtype, region.bytes)
         shared[:] = x
         return shared_frame(x.shape, host.locate(shared)), 2 * x
     if kind not in REFUSALS:
@@ -56,7 +57,8 @@ def frame_and_answer(kind, rows, width, value, stack):
         "unwelcome": lambda: inline_frame(np.full((1, width), -1, np.float32)),
         "misnamed": lambda: inline_frame(x, name="z"),
         "too many rows": lambda: inline_frame(np.ones((9, width), np.float32)),
-        "garbage": lambda: SIZES.pack(SIZES.size + width, rows * 7) + b"\xfe" * width,
+        "garbage": lambda: SIZES.pack(SIZES.size + width, rows * 7 + 1) + b"\xfe" * width,
+        "no descriptor": lambda: carrying(b"\xfe" * width),
         "no region": lambda: shared_frame((1, width), (1 << 40, 0)),
         "outside": lambda: shared_frame((1, width), (host.locate(shm.empty(1))[0], 1 << 40)),
     }[kind]()
