@@ -66,7 +66,11 @@ class Control:
         if switch and not version:
             raise errors.InvalidArgumentError("a switch needs a version: a number, 'latest' or 'default'")
         wish = {"version": str(version), "switch": bool(switch)} if version else {}
-        return self._load("model_load", model, parameters or {}, Deadline(timeout), **wish)
+        endpoint = self._load("model_load", model, parameters or {}, deadline := Deadline(timeout), **wish)
+        # Only a supervisor with a local folder can overrule the config.
+        if version and not switch and not self._protocol.model_ready(endpoint, str(version), deadline.left()):
+            raise errors.ModelNotFoundError(f"'{endpoint}' is loaded, but it has no version {version}")
+        return endpoint
 
     def model_unload(self, name: str, timeout: float | None = None, version: str = "") -> None:
         """Take one instance away, or one of several versions. An unknown name or version is no error."""
@@ -163,7 +167,7 @@ class Control:
     ) -> str:
         send = self._supervisor(deadline)
         if send is None:
-            return self._load_in_plain_triton(name, parameters, deadline, **wish)
+            return self._load_in_plain_triton(name, parameters, deadline, wish.get("switch", False))
         parameters = dict(parameters)
         if server := server_at(self._protocol.address):
             for key in parameters.keys() & _FILE_PARAMETERS:
@@ -176,12 +180,7 @@ class Control:
         return str(ask(send, operation, {"name": name, "parameters": parameters, **wish}, deadline))
 
     def _load_in_plain_triton(
-        self,
-        name: str,
-        parameters: Mapping[str, Any],
-        deadline: Deadline,
-        version: str = "",
-        switch: bool = False,
+        self, name: str, parameters: Mapping[str, Any], deadline: Deadline, switch: bool
     ) -> str:
         if switch:
             raise errors.RequestRejectedError(f"{_NO_SUPERVISOR}, so only a version_policy chooses a version")
@@ -202,10 +201,6 @@ class Control:
                     "this Triton takes no loads; start it with --model-control-mode=explicit"
                 ) from error
             raise
-        if version and not self._protocol.model_ready(name, version, deadline.left()):
-            raise errors.ModelNotFoundError(
-                f"'{name}' is loaded, but its version_policy leaves out {version}"
-            )
         return name
 
     def _absence_in_plain_triton(self, name: str, deadline: Deadline) -> Absence:

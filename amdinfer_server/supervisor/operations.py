@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from amdinfer_client.admin import CONTROL_MODEL
+from amdinfer_client.admin import CONTROL_MODEL, wording
 from amdinfer_server.errors import InvalidRequest, NoSuchModel, NotFound, ServerError
 from amdinfer_server.repository.names import is_valid_name
 from amdinfer_server.repository.recipes import worker_recipe
@@ -53,6 +53,13 @@ class ClientOperations:
         number = version_number(version) if version else None
         if (apart := self._endpoints.find(f"{name}_{version}")) and apart.recipe.versions == (number,):
             name, number = apart.name, None
+        elif version and ((endpoint := self._endpoints.find(name)) is None or endpoint.recipe.is_remote):
+            rows = (row for row in self._supervisor.session().index() if row["name"] == name)
+            served = [row["version"] for row in rows if row.get("state") == wording.READY]
+            if version not in served:
+                return
+            if len(served) > 1:
+                raise InvalidRequest(f"'{name}' is in no local repository, so its versions unload together")
         if not self._endpoints.unload(name, number) and is_valid_name(name) and name != CONTROL_MODEL:
             self._endpoints.failures.clear(name)
             # What a remote repository or the operator's own key loaded is not in the table.
@@ -77,16 +84,17 @@ class ClientOperations:
 
     def statuses(self) -> dict[str, dict[str, Any]]:
         """What Triton cannot tell of each endpoint, and the models that failed to load."""
-        failures, statuses = self._endpoints.failures.listed(), {}
+        failures, statuses = self._endpoints.failures, {}
         for endpoint in self._endpoints.loaded():
             if not endpoint.is_hidden:
                 statuses[endpoint.name] = {
                     "chosen": endpoint.recipe.is_chosen,
                     "next": endpoint.recipe.next,
                     "warnings": self._warnings_of(endpoint),
-                    "error": failures.pop(endpoint.name, None) or self.load_error(endpoint.name),
+                    "error": self.load_error(endpoint.name) or failures.cause_of(endpoint.name),
                 }
-        return statuses | {name: {"error": cause} for name, cause in failures.items()}
+        gone = {name: cause for name, cause in failures.listed().items() if not self._endpoints.find(name)}
+        return statuses | {name: {"error": cause} for name, cause in gone.items()}
 
     def runs_worker(self, name: str) -> bool:
         endpoint = self._endpoints.get(name)
