@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import shutil
+import time
 import weakref
 from dataclasses import replace
 from pathlib import Path
 
 from amdinfer_server.repository.copies import copy_items
-from amdinfer_server.repository.folders import CONFIG, entries, fingerprint_of
+from amdinfer_server.repository.folders import CONFIG, Fingerprint, entries, fingerprint_of
 from amdinfer_server.repository.named_files import NamedFiles
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.versions import is_version, versions_in
 
 ORIGIN = ".amdinfer-origin"
 """Holds the path of the operator's folder. Being new, it also makes Triton replace the model's instances."""
+_TICK_NS = 1_000_000
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +30,9 @@ class Entry:
     A model's own code may write to its folder, so it runs in the operator's for as long as that matches.
     """
 
-    def __init__(self, root: Path, recipe: Recipe, copy_limit: int, is_first: bool, stays_live: bool) -> None:
+    def __init__(
+        self, root: Path, recipe: Recipe, copy_limit: int, previous: Entry | None, stays_live: bool
+    ) -> None:
         self.close = weakref.finalize(self, shutil.rmtree, root, ignore_errors=True)
         self.origin = folder = None if recipe.is_ours else recipe.folder
         self.warnings: tuple[str, ...] = ()
@@ -36,8 +41,9 @@ class Entry:
         self.folders = self._copy, self._links
         self._has_code = bool(folder and not recipe.worker) and _has_code(recipe)
         self._is_live = self._has_code or bool(folder and stays_live)
-        # Triton sees a change only in a newer file, which a return to the folder's own would not bring.
-        self._is_direct = is_first
+        # A return to the operator's own folder would show Triton no newer file.
+        self._is_direct = previous is None
+        self._stamp: int = max(previous._stamp if previous else 0, _latest_change(self._loaded))
         self._copy_limit = copy_limit
         self._named: NamedFiles | None = None
         self._copy.mkdir()
@@ -55,11 +61,13 @@ class Entry:
             )
             self._warn_of(self._named.uncopied)
 
-    def renew(self) -> None:
-        """Have Triton's next load start new instances."""
+    def renew(self, successor: Entry | None = None) -> None:
+        """Have Triton's next load start new instances, even if it has seen `successor` since."""
+        if successor:
+            self._stamp, self._is_direct = max(self._stamp, successor._stamp), False
         for folder in self.folders:
             folder.mkdir(exist_ok=True)
-            (folder / ORIGIN).write_bytes(os.fsencode(self.origin or ""))
+            self._write(folder / ORIGIN, os.fsencode(self.origin or ""))
 
     def leave_if_edited(self, may_have_grown: bool = False) -> bool:
         """Turn to the copy, for good, if the operator's files are no longer those that were loaded."""
@@ -89,8 +97,14 @@ class Entry:
             # Code may read a file of a version that is not served.
             items = _items(self.origin)
             _link([item for item in items if self._is_live or is_version(item.name)], folder)
-        (folder / CONFIG).write_bytes(recipe.config_text(name, instances, versions_in(folder)).encode())
+        self._write(folder / CONFIG, recipe.config_text(name, instances, versions_in(folder)).encode())
         return folder
+
+    def _write(self, file: Path, content: bytes) -> None:
+        """Triton sees a change only in a file that is newer than all others, even future ones."""
+        file.write_bytes(content)
+        self._stamp = max(time.time_ns(), self._stamp + _TICK_NS)
+        os.utime(file, ns=(self._stamp, self._stamp))
 
     def _fill(self, folder: Path, versions: tuple[int, ...]) -> None:
         items = [item for item in _items(folder) if not is_version(item.name) or int(item.name) in versions]
@@ -104,6 +118,14 @@ class Entry:
             self.warnings += (f"{warning}; raise --copy-limit-mb, or make room in TMPDIR",)
             if self._copy_limit:
                 log.warning("%s", self.warnings[-1])
+
+
+def _latest_change(files: Fingerprint) -> int:
+    latest = 0
+    for path, _, _ in files:
+        with contextlib.suppress(OSError):
+            latest = max(latest, os.stat(path).st_mtime_ns)
+    return latest
 
 
 def _has_code(recipe: Recipe) -> bool:

@@ -32,9 +32,9 @@ class View:
         path.mkdir()
         self.copies.mkdir()
 
-    def make(self, recipe: Recipe, is_first: bool) -> Entry:
+    def make(self, recipe: Recipe, previous: Entry | None = None) -> Entry:
         """Copy the recipe's files as they are now."""
-        return Entry(self._new_root(), recipe, self._copy_limit, is_first, self._stays_live)
+        return Entry(self._new_root(), recipe, self._copy_limit, previous, self._stays_live)
 
     def show(self, name: str, entry: Entry, recipe: Recipe, instances: int) -> None:
         if recipe.is_remote:
@@ -50,7 +50,7 @@ class View:
         with self._lock:
             if not (self.path / name).exists():
                 recipe = read()
-                self.show(name, Entry(self._new_root(), recipe, 0, True, True), recipe, 1)
+                self.show(name, Entry(self._new_root(), recipe, 0, None, True), recipe, 1)
 
     def secure(self, name: str, may_have_grown: bool = False) -> bool:
         """See that Triton's next load of `name` gets the files that it was loaded from. True if it had to."""

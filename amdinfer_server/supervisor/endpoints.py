@@ -65,7 +65,7 @@ class Endpoints:
         endpoint = self._table.reserve(recipe)
         if not endpoint.instances:
             try:
-                endpoint.entry = self._view.make(recipe, is_first=True)
+                endpoint.entry = self._view.make(recipe)
                 self._view.show(endpoint.name, endpoint.entry, recipe, 1)
             except ServerError:
                 self.forget(endpoint)
@@ -175,10 +175,10 @@ class Endpoints:
             endpoint.is_loading, recipe, made = True, recipe or endpoint.recipe, None
             try:
                 if entry:
-                    entry.renew()
+                    entry.renew(endpoint.entry)
                     entry.leave_if_edited()
                 elif not endpoint.entry or recipe.replaces(endpoint.recipe):
-                    entry = made = self._view.make(recipe, is_first=not endpoint.entry)
+                    entry = made = self._view.make(recipe, endpoint.entry)
                 self._switch(endpoint, instances, recipe, entry)
             except ServerError as error:
                 failure = self._view.in_users_terms(error)

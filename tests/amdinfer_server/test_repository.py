@@ -172,7 +172,7 @@ def test_a_folder_is_found_in_any_case_but_an_exact_name_wins(tmp_path):
 
 def test_the_view_never_writes_through_its_links(read, tmp_path):
     view, plain = View(tmp_path / "view", 1 << 20, stays_live=True), read('backend: "python"')
-    entry = view.make(plain, is_first=True)
+    entry = view.make(plain)
     for instances in (1, 2, 1):
         view.show("Model", entry, plain, instances)
         assert ("count: 2" in (view.path / "Model/config.pbtxt").read_text()) == (instances == 2)

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import signal
 import threading
+import time
 
 import pytest
 
@@ -99,7 +101,9 @@ def test_a_rollout_fails_no_request_and_none_after_it_gets_the_old_model(server,
             client.modelLoad("busy")
 
     def reload(version, amount):
-        write_adder(repository, "busy", version, amount)
+        source = write_adder(repository, "busy", version, amount) / "model.py"
+        if amount == 2:  # As from a zip file made further east. Triton reloads only for a newer file.
+            os.utime(source, (time.time() + 3600,) * 2)
         client.modelLoad("busy")
 
     steps = [
@@ -235,7 +239,8 @@ def test_failures_and_warnings_are_listed(client, repository, amdinfer):
     (write_adder(repository, "large", 1) / "weights").write_bytes(bytes(2 << 20))
     assert "failed to load" in amdinfer("load", "bad")
     assert "no model 'typo'" in amdinfer("load", "typo")
-    assert "large/1 is too large to keep a copy of" in amdinfer("load", "large")
+    assert "large/1 is too large to keep a copy of" in amdinfer("load", "large", "-p", "exrta=1")
+    assert "warning: nothing reads the parameter 'exrta'; did you mean 'extra'?" in amdinfer("models")
     (failure,) = amdinfer("models", "--json")["failed"]
     assert failure["name"] == "bad"
     assert f"bad: NOT LOADED\n  error: {failure['error'].splitlines()[0]}" in amdinfer("models")
