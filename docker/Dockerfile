@@ -45,9 +45,12 @@ ENV PATH=/opt/amdinfer/bin:${PATH} \
 COPY . /usr/src/amdinfer
 # The two builds of ONNX Runtime install the same files, so one must go first.
 RUN sh /usr/src/amdinfer/docker/install.sh "${EXTRAS}" \
+    && unset PYTHONPATH \
     && pip uninstall -y onnxruntime \
     && pip install --no-cache-dir onnxruntime-gpu \
     && amdinfer install-backends /opt/tritonserver/backends
+# NVIDIA's PYTHONPATH (for DALI) would hide our packages. install.sh has put it after them instead.
+ENV PYTHONPATH=
 USER 10001:10001
 WORKDIR /models
 EXPOSE 8000 8001 8002

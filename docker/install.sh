@@ -14,8 +14,12 @@ rm -rf /var/lib/apt/lists/*
 
 # The checkout may have been made under any umask.
 chmod -R a+rX "$source"
+# Pip would take a package on the base image's PYTHONPATH for one of ours, and Python would prefer it.
+theirs=${PYTHONPATH:-}
+unset PYTHONPATH
 /usr/bin/python3 -m venv /opt/amdinfer
 /opt/amdinfer/bin/pip install --no-cache-dir "$source${extras:+[$extras]}"
+echo "$theirs" | tr : '\n' > "/opt/amdinfer/lib/python$python_version/site-packages/base-image.pth"
 install -m 755 "$source/docker/healthcheck.py" /opt/amdinfer/bin/amdinfer-healthcheck
 install -m 755 "$source/docker/pipeline.py" /opt/amdinfer/bin/amdinfer-sample-pipeline
 cp -r "$source/model_repository" /models
