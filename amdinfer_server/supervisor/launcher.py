@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from amdinfer_server.cache import cache_folder
 from amdinfer_server.supervisor import relay
 from amdinfer_server.supervisor.locks import Locks
 from amdinfer_server.supervisor.network import Service, check_services, plan_services
 from amdinfer_server.supervisor.options import Listener, Options
 from amdinfer_server.supervisor.workspace import Workspace
 from amdinfer_server.triton import quirks
+from amdinfer_server.triton.backends import is_ours
 from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.process import TritonProcess
 from amdinfer_server.triton.runtime import build_backend_folder, build_site_folder, python_environment
 from amdinfer_worker import access
+from amdinfer_worker.loading.cache import cache_folder
 from amdinfer_worker.running import faults, pulse
 
 _DEFAULTS = [
@@ -36,6 +39,8 @@ _DEFAULTS = [
     "--backend-config=python,thread-pool-size=4",
 ]
 
+log = logging.getLogger(__name__)
+
 
 class Launcher:
     def __init__(self, options: Options, workspace: Workspace) -> None:
@@ -49,6 +54,7 @@ class Launcher:
         self.backends = build_backend_folder(
             self._triton, workspace.path, options.backend_directory, numpy_major
         )
+        self._warn_of_backend_flags()
         self._site_folder = build_site_folder(workspace.path)
         self._defaults = [*_DEFAULTS, *quirks.flags(self._triton)]
         if (caches := self._triton.root / "caches").is_dir():
@@ -57,6 +63,17 @@ class Launcher:
             self._defaults += ["--allow-gpu-metrics=false", "--allow-cpu-metrics=false"]
         if options.quiet:
             self._defaults.append("--log-info=false")
+
+    def _warn_of_backend_flags(self) -> None:
+        """Triton hands a backend's own flags to no backend that is written in Python."""
+        flags = "\0".join(self._options.triton_flags)
+        for setting, backend in re.findall(r"--backend-config[=\0](([^,\0]+),[^\0]*)", flags):
+            if is_ours(self.backends / backend):
+                log.warning(
+                    "--backend-config=%s has no effect, since our worker runs that backend's models; "
+                    "set the model's own parameter (see docs/config-fields.md)",
+                    setting,
+                )
 
     def services(self) -> dict[str, Service]:
         return plan_services(self._options, self._workspace.path)

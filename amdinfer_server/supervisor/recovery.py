@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import threading
 import time
@@ -14,8 +15,9 @@ from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.session import Session
-from amdinfer_server.supervisor.stranded import unload_after_crash
-from amdinfer_server.triton.stubs import Stub
+from amdinfer_server.supervisor.stranded import is_best_replaced_in_place, unload_after_crash
+from amdinfer_server.triton.stub import Stub
+from amdinfer_server.triton.stubs import HELD_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +61,31 @@ class Recovery:
         self._backoffs: weakref.WeakKeyDictionary[Endpoint, Backoff] = weakref.WeakKeyDictionary()
         self.restarts: collections.Counter[str] = collections.Counter()
         self._handled: weakref.WeakSet[Stub] = weakref.WeakSet()
+        self._watched: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._looking = threading.Lock()
 
     def attend(self, session: Session) -> None:
         """Look the stubs over, and start to replace each one that has been lost since the last look."""
-        for stub, cause in session.stubs.inspect():
-            if stub not in self._handled and (endpoint := self._endpoints.get(stub.model)):
-                self._handled.add(stub)
-                self.revive(endpoint, cause, session, stub)
+        with self._looking:
+            if session not in self._watched:
+                self._watched.add(session)
+                threading.Thread(target=self._watch, args=(session,), daemon=True).start()
+            for stub, cause in session.stubs.inspect():
+                if stub not in self._handled and (endpoint := self._endpoints.get(stub.model)):
+                    self._handled.add(stub)
+                    self.revive(endpoint, cause, session, stub)
+
+    def _watch(self, session: Session) -> None:
+        """Looks as soon as a stub ends, and again once a plain model's crash can be told from an unload."""
+        has_ended = False
+        while not session.is_ending:
+            had_ended, has_ended = (
+                has_ended,
+                session.stubs.wait_for_an_end(HELD_SECONDS * 1.1 if has_ended else 5),
+            )
+            if (had_ended or has_ended) and session.process.running and not session.is_ending:
+                with contextlib.suppress(OSError):  # The workspace has gone: the server is stopping.
+                    self.attend(session)
 
     def revive(self, endpoint: Endpoint, cause: str, session: Session, stub: Stub | None = None) -> None:
         threading.Thread(target=self._revive, args=(endpoint, cause, session, stub), daemon=True).start()
@@ -81,13 +101,16 @@ class Recovery:
             limit = float("inf") if name == CONTROL_MODEL else self._limit
             backoff = self._backoffs.setdefault(endpoint, Backoff(limit))
             problem = f"the worker of '{name}' {cause}"
+            in_place = False
             # Triton keeps a little of each worker that died with requests, and only its restart frees that.
             if (zombies := session.stubs.dead_count()) > self._zombie_limit:
                 self._replace_triton(
                     session, f"{problem}, which makes {zombies} dead (--zombie-limit)", [name]
                 )
-            elif stranded := unload_after_crash(session, name):
-                self._replace_triton(session, f"{problem} with {stranded}", [name])
+            elif stub and (in_place := is_best_replaced_in_place(session, stub)):
+                session.replace_at_next_load(stub)
+            elif unload_after_crash(session, name):
+                self._replace_triton(session, f"{problem} with open streams", [name])
             while (delay := backoff.next_delay(time.monotonic())) is not None:
                 log.warning("%s; restarting it", problem)
                 time.sleep(delay)
@@ -95,10 +118,15 @@ class Recovery:
                     self._endpoints.resize(endpoint, endpoint.instances)
                 except ServerError as error:
                     problem = str(error)
+                    if in_place:
+                        in_place = False
+                        unload_after_crash(session, name)
                     continue
                 backoff.started(time.monotonic())
                 self.restarts[name] += 1
                 return
+            if in_place:
+                unload_after_crash(session, name)
             problem += (
                 f"; gave up after {self._limit} restarts in a row (--restart-limit). Load it to try again"
             )

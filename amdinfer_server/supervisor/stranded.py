@@ -1,4 +1,8 @@
-"""Finds requests that a dead worker has stranded, which only a restart of Triton would end soon."""
+"""What becomes of the requests that a dead worker leaves behind.
+
+Triton offers each queued batch to the dead worker, and waits a second before it fails it. But if a load
+changes nothing but the instance group, Triton keeps the model and its queue, and new instances serve that.
+"""
 
 from __future__ import annotations
 
@@ -7,36 +11,33 @@ import time
 from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.queues import queue_lengths
 from amdinfer_server.supervisor.session import Session
+from amdinfer_server.triton.stub import Stub
 
-_PROMPT_SECONDS = 8
 _UNLOAD_SECONDS = 3
 
 
-def unload_after_crash(session: Session, name: str) -> str | None:
-    """Unload the model, and describe the requests that are left waiting on it, if any."""
+def is_best_replaced_in_place(session: Session, stub: Stub) -> bool:
+    """Meanwhile calls wait rather than fail, so a slow model with no queue is better unloaded."""
+    if session.is_streaming(stub.model) or not session.can_replace_in_place(stub.model):
+        return False
+    try:
+        return (stub.has_had_pulse and stub.is_quick) or queue_lengths(session.services["metrics"])[
+            stub.model
+        ] > 0
+    except OSError:  # Triton has gone as well.
+        return False
+
+
+def unload_after_crash(session: Session, name: str) -> bool:
+    """Whether it leaves open streams. Triton never ends those, and they keep it from finishing the unload."""
     is_streaming = session.is_streaming(name)
     try:
         session.unload(name, after_crash=True)
-        return _open_streams(session, name) if is_streaming else _long_queue(session, name)
+        deadline = time.monotonic() + _UNLOAD_SECONDS
+        while is_streaming and "UNLOADING" in session.states().get(name, ()):
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.1)
     except (ServerError, OSError):  # Triton has gone as well.
-        return None
-
-
-def _open_streams(session: Session, name: str) -> str | None:
-    """Triton never ends the streams of a dead worker, and they keep it from finishing the unload."""
-    deadline = time.monotonic() + _UNLOAD_SECONDS
-    while "UNLOADING" in session.states().get(name, ()):
-        if time.monotonic() > deadline:
-            return "open streams"
-        time.sleep(0.1)
-    return None
-
-
-def _long_queue(session: Session, name: str) -> str | None:
-    """Triton offers each queued batch to the dead worker, and waits a second before it fails it."""
-    metrics = session.services["metrics"]
-    if (before := queue_lengths(metrics)[name]) <= _PROMPT_SECONDS:
-        return None
-    time.sleep(1.2)
-    after = queue_lengths(metrics)[name]
-    return f"{after} queued requests" if after / max(before - after, 1) > _PROMPT_SECONDS else None
+        pass
+    return False

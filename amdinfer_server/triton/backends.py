@@ -8,6 +8,8 @@ from pathlib import Path
 from amdinfer_server.errors import ServerError
 
 PREFIX = "amdinfer_"
+# Triton sends a model to these names by its platform or its file. Where NVIDIA's backend is there, it stays.
+_STAND_INS = {"onnxruntime": "onnxruntime", "pytorch": "ptzendnn", "tensorflow": "tfzendnn"}
 _MARK = ".amdinfer-backend"
 _MARK_OF_0_1 = "worker_kit"
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -32,10 +34,9 @@ def is_ours(backend_folder: Path) -> bool:
 def install_backends(directory: Path) -> list[str]:
     """Put each worker in `directory`, replacing our earlier copies and nothing else. Returns their names."""
     sources = {PREFIX + name: source_folder() / (PREFIX + name) for name in worker_names()}
-    # Triton sends a bare model.onnx to this name.
-    alias = directory / "onnxruntime"
-    if PREFIX + alias.name in sources and (not alias.exists() or is_ours(alias)):
-        sources[alias.name] = sources[PREFIX + alias.name]
+    for theirs, worker in _STAND_INS.items():
+        if not (directory / theirs).exists() or is_ours(directory / theirs):
+            sources[theirs] = sources[PREFIX + worker]
     for name in sources:
         if (directory / name).exists() and not is_ours(directory / name):
             raise ServerError(f"{directory / name} exists and is not one of our backends; move it away")

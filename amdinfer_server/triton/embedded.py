@@ -19,8 +19,8 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from amdinfer_server.cache import cache_folder
 from amdinfer_server.errors import ServerError
+from amdinfer_worker.loading.cache import cache_folder
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 RELEASE = (2, 51)

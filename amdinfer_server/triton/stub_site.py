@@ -4,11 +4,15 @@ It may run in a model's own environment, and so imports nothing of ours.
 """
 
 import contextlib
+import ctypes
+import gc
 import importlib.machinery as machinery
 import importlib.util
 import os
+import signal
 import sys
 
+CLOSE_SIGNAL = signal.SIGRTMIN + 7
 _REMEDY = (
     "this Triton's Python backend garbles arrays under NumPy {}. Install 'numpy<2' beside it, "
     "use Triton 2.52 or later, or set AMDINFER_TRITON=embedded"
@@ -82,6 +86,22 @@ def _write_no_bytecode_beside(model_file: str) -> None:
     sys.path_hooks.insert(0, finder)
 
 
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _close(_: int) -> None:
+    """For an idle stub that Triton will never end. A handler of Python's would not run while it waits."""
+    try:
+        kinds = {
+            getattr(each, "__dict__", {}).get("TritonPythonModel") for each in list(sys.modules.values())
+        }
+        for model in gc.get_objects():
+            if type(model) in kinds and hasattr(model, "finalize"):
+                model.finalize()
+                break
+        sys.stdout.flush()
+    finally:
+        os._exit(0)
+
+
 def _step_aside() -> None:
     """Leave the path, also for a worker's children, and run the sitecustomize that this one hid."""
     folder = os.path.dirname(__file__)
@@ -99,3 +119,4 @@ if __name__ == "sitecustomize":
         _change_to_the_stub_for_this_numpy()
         _write_no_bytecode_beside(_of_this_process("cmdline")[1])
         sys.meta_path.insert(0, _Imports())
+        ctypes.CDLL(None).signal(CLOSE_SIGNAL, _close)

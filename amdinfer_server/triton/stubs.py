@@ -1,79 +1,39 @@
-"""Triton's stubs, one process for each instance of a Python model, and what has become of them.
+"""The stubs of one run of Triton, and what has become of them.
 
-Triton reaps a stub that it ends at once and never one that dies by itself, so a lasting zombie is a crash.
+Triton lets go at once of a stub that it ends. Of one that dies by itself it keeps the zombie or, in later
+releases, at least the pool. So a dead stub that Triton still holds is a crash.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
+import select
 import threading
 import time
-import weakref
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from amdinfer_server.triton.dead_pool import DeadPool
 from amdinfer_server.triton.runtime import STUB
+from amdinfer_server.triton.stub import GONE, STOPPED, ZOMBIE, Stub
 from amdinfer_worker.running.pulse import PulseReading, read_pulses
 from shm.memory import named
 
-_ZOMBIE, _STOPPED, _GONE = b"Z", b"T", b"X"
-_ZOMBIE_SECONDS = 0.3
+HELD_SECONDS = 0.3
 # Triton takes two seconds to notice a death in `initialize`. It waits for ever on one before that.
 _STUCK_SECONDS = 4.0
 _IDLE_SECONDS = 3.0
 _LINGER_SECONDS = 30.0
-# By then Triton has failed what was queued for a dead model, and begun its unload if it ever will.
+_CLOSE_SECONDS = 5.0
+# By then Triton has begun a dead model's unload, if it ever will.
 _GIVEN_UP_SECONDS = 15.0
 # An unload under way reaps a stub each second.
 _REAPING_SECONDS = 5.0
 
 
-@dataclass(eq=False)
-class Stub:
-    process: psutil.Process
-    model: str = ""
-    pool: str = ""
-    is_serving: bool = False
-    """From the end of its model's load until that model is unloaded."""
-    was_serving: bool = False
-    abandoned_at: float | None = None
-    """When it or a sibling crashed, the same for them all. Triton may then never finish the unload."""
-    active_at: float = 0.0
-    dead_at: float | None = None
-    dead_pool: DeadPool | None = None
-
-    def __post_init__(self) -> None:
-        # Held open, it is cheap to poll, and cannot come to mean another process with the same id.
-        self._stat = os.open(f"/proc/{self.process.pid}/stat", os.O_RDONLY)
-        self._close_stat = weakref.finalize(self, os.close, self._stat)
-
-    def mark_dead(self, now: float) -> None:
-        self.dead_at = self.dead_at or now
-        self._close_stat()
-
-    def has_been_dead(self, seconds: float) -> bool:
-        return self.dead_at is not None and time.monotonic() - self.dead_at > seconds
-
-    def status(self) -> bytes:
-        """The kernel's letter for its state."""
-        if self.dead_at is not None:
-            return _ZOMBIE if self.process.is_running() else _GONE
-        try:
-            return os.pread(self._stat, 128, 0).rpartition(b")")[2][1:2] or _GONE
-        except OSError:
-            return _GONE
-
-    def kill(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            self.process.kill()
-
-
 class Stubs:
-    """The stubs of one run of Triton. Safe to share between threads."""
+    """Safe to share between threads."""
 
     def __init__(self, triton_pid: int, repository: Path, pulses: Path, hung_seconds: float) -> None:
         self._triton_pid = triton_pid
@@ -82,6 +42,7 @@ class Stubs:
         self._hung_seconds = hung_seconds
         self._stubs: dict[int, Stub] = {}
         self._reaped_at = 0.0
+        self._ends = select.epoll()
         self._lock = threading.RLock()
 
     def discover(self) -> None:
@@ -89,15 +50,21 @@ class Stubs:
         with self._lock, contextlib.suppress(psutil.Error):
             for child in psutil.Process(self._triton_pid).children():
                 with contextlib.suppress(psutil.Error, OSError):
-                    stub = self._stubs.get(child.pid) or Stub(child, active_at=time.monotonic())
-                    argv = [] if stub.model or stub.status() == _ZOMBIE else stub.process.cmdline()
+                    stub = self._stubs.get(child.pid)
+                    if stub is None or stub.process != child:  # A dead one's id may be in use again.
+                        stub = Stub(child, active_at=time.monotonic())
+                    argv = [] if stub.model or stub.status() == ZOMBIE else child.cmdline()
                     if len(argv) > 8 and argv[0].endswith(STUB):
                         stub.model, stub.pool = self._model_of(Path(argv[1])), argv[2]
-                    if stub.model or stub.status() == _ZOMBIE:
+                    if stub.model or stub.status() == ZOMBIE:
                         self._stubs[child.pid] = stub
             for pulse in read_pulses(self._pulses):
-                if pulse.pid in self._stubs:
-                    self._stubs[pulse.pid].model = pulse.model
+                if stub := self._stubs.get(pulse.pid):
+                    stub.model, stub.has_had_pulse = pulse.model, True
+
+    def wait_for_an_end(self, seconds: float) -> bool:
+        """Whether a stub that has served has ended, in whatever way."""
+        return bool(self._ends.poll(seconds))
 
     def any_named(self) -> bool:
         with self._lock:
@@ -107,19 +74,31 @@ class Stubs:
         with self._lock:
             return sum(stub.dead_at is not None for stub in self._stubs.values())
 
-    def mark_serving(self, model: str) -> None:
+    def mark_serving(self, model: str, in_place_of: Stub | None = None) -> None:
         with self._lock:
             self.discover()
-            for stub in self._of(model):
-                if not stub.was_serving and stub.dead_at is None:
-                    stub.is_serving = stub.was_serving = True
+            new = [stub for stub in self._of(model) if not stub.was_serving]
+            # A load that starts a stub replaces every heir, since their instance group is no config's.
+            old = [stub for stub in self._of(model) if stub.is_heir] if new else []
+            self._abandon(old)
+            for stub in new:
+                stub.is_serving = stub.was_serving = True
+                stub.is_heir = bool(old or in_place_of)
+                stub.is_quick = in_place_of.is_quick if in_place_of else stub.has_worked_little()
+                if stub.dead_at is None:
+                    stub.report_end_to(self._ends)
 
-    def retire(self, model: str, after_crash: bool = False) -> None:
-        now = time.monotonic()
+    def await_heirs(self, model: str) -> None:
+        """Its stubs are about to be replaced in place. Any that outlast that load are abandoned."""
         with self._lock:
             for stub in self._of(model):
-                if stub.is_serving and after_crash:
-                    stub.abandoned_at = stub.active_at = now
+                stub.is_serving, stub.is_heir = False, stub.is_serving or stub.is_heir
+
+    def retire(self, model: str, after_crash: bool = False) -> None:
+        with self._lock:
+            stubs = self._of(model)
+            self._abandon([stub for stub in stubs if stub.is_heir or (stub.is_serving and after_crash)])
+            for stub in stubs:
                 stub.is_serving = False
 
     def kill_loading(self, model: str) -> None:
@@ -132,62 +111,93 @@ class Stubs:
     def stuck_loads(self) -> list[str]:
         """The models whose load will never end, with "" for one whose name is unknown."""
         with self._lock:
-            loading = (stub for stub in self._stubs.values() if not stub.was_serving)
+            loading = (stub for stub in self._stubs.values() if not (stub.was_serving or stub.has_had_pulse))
             return [stub.model for stub in loading if stub.has_been_dead(_STUCK_SECONDS)]
 
     def has_only_dead(self, model: str) -> bool:
         """Whether nothing is left of `model` but crashed stubs, whose unload may never end."""
         with self._lock:
             stubs = self._of(model)
-            return bool(stubs) and all(stub.has_been_dead(_ZOMBIE_SECONDS) for stub in stubs)
+            return bool(stubs) and all(stub.has_been_dead(HELD_SECONDS) for stub in stubs)
 
     def inspect(self) -> list[tuple[Stub, str]]:
         """End the hung and the abandoned, clear up after the dead, and report each loss of a serving one."""
         with self._lock:
             pulses = {pulse.pid: pulse for pulse in read_pulses(self._pulses)}
-            causes = [(stub, self._examine(stub, pulses.get(pid))) for pid, stub in list(self._stubs.items())]
+            statuses = {pid: stub.status() for pid, stub in self._stubs.items()}
+            mapped = self._mapped_by_triton() if GONE in statuses.values() else ""
+            losses = []
+            for pid, stub in list(self._stubs.items()):
+                if statuses[pid] in (GONE, ZOMBIE):
+                    is_held = statuses[pid] == ZOMBIE or bool(stub.pool and stub.pool in mapped)
+                    cause = self._examine_dead(stub, pulses.get(pid), is_held)
+                else:
+                    cause = self._examine(stub, pulses.get(pid), statuses[pid] == STOPPED)
+                if cause and stub.is_serving:
+                    losses.append((stub, cause))
             self._free_dead_pools()
-            return [(stub, cause) for stub, cause in causes if cause and stub.is_serving]
+            return losses
 
-    def _examine(self, stub: Stub, pulse: PulseReading | None) -> str | None:
-        now, status = time.monotonic(), stub.status()
-        if status in (_GONE, _ZOMBIE):
-            stub.mark_dead(now)
-            if status == _GONE:
-                del self._stubs[stub.process.pid]
-                if stub.abandoned_at is not None:
-                    self._reaped_at = now
-            # An orderly end removes the pulse file first.
-            if not (pulse and pulse.path.exists()) and (
-                status == _GONE or not stub.has_been_dead(_ZOMBIE_SECONDS)
-            ):
-                return None
-            if pulse:
-                pulse.path.unlink(missing_ok=True)
-            if stub.pool:
-                stub.dead_pool, stub.pool = DeadPool(named.DIRECTORY / stub.pool), ""
-            return "died"
-        is_busy = pulse is not None and pulse.busy_since > 0
-        if stub.abandoned_at is not None:
-            stub.active_at = now if is_busy or pulse is None else stub.active_at
-            if now - stub.active_at > _IDLE_SECONDS or now - stub.abandoned_at > _LINGER_SECONDS:
+    def _examine_dead(self, stub: Stub, pulse: PulseReading | None, is_held: bool) -> str | None:
+        stub.mark_dead(time.monotonic())
+        if not is_held:
+            del self._stubs[stub.process.pid]
+            if stub.abandoned_at is not None:
+                self._reaped_at = time.monotonic()
+        # An orderly end removes the pulse file first.
+        if not (pulse and pulse.path.exists()) and not (is_held and stub.has_been_dead(HELD_SECONDS)):
+            return None
+        if pulse:
+            stub.has_had_pulse = True
+            pulse.path.unlink(missing_ok=True)
+        if stub.pool and not stub.dead_pool:
+            stub.dead_pool = DeadPool(named.DIRECTORY / stub.pool)
+        return "died"
+
+    def _examine(self, stub: Stub, pulse: PulseReading | None, is_stopped: bool) -> str | None:
+        now, is_busy = time.monotonic(), pulse is not None and pulse.busy_since > 0
+        if stub.asked_to_close_at is not None:
+            if now - stub.asked_to_close_at > _CLOSE_SECONDS:
                 stub.kill()
-        elif status != _STOPPED:
+        elif stub.abandoned_at is not None:
+            stub.active_at = now if is_busy or pulse is None else stub.active_at
+            is_overdue = now - stub.abandoned_at > _LINGER_SECONDS
+            if is_overdue and is_busy:
+                stub.kill()
+            elif is_overdue or now - stub.active_at > _IDLE_SECONDS:
+                stub.ask_to_close(now)
+        elif not is_stopped:
             stub.active_at = pulse.busy_since if pulse and is_busy else now
-        if now - stub.active_at > self._hung_seconds:
+        if now - stub.active_at > self._hung_seconds and stub.abandoned_at is None:
             stub.kill()
             return f"hung for more than {self._hung_seconds:g} s (--hung-worker-secs)"
         return None
+
+    def _abandon(self, stubs: list[Stub]) -> None:
+        now = time.monotonic()
+        for stub in stubs:
+            stub.abandoned_at = stub.active_at = now
+            stub.is_serving = stub.is_heir = False
 
     def _free_dead_pools(self) -> None:
         """A pool is as large as the largest request that it carried, and Triton would keep it for good."""
         if time.monotonic() < self._reaped_at + _REAPING_SECONDS:
             return
         abandoned = [stub for stub in self._stubs.values() if stub.abandoned_at is not None]
-        in_use = {stub.abandoned_at for stub in abandoned if not stub.has_been_dead(_GIVEN_UP_SECONDS)}
+        in_use = {
+            stub.abandoned_at
+            for stub in abandoned
+            if (stub.dead_pool and stub.dead_pool.is_in_use()) or not stub.has_been_dead(_GIVEN_UP_SECONDS)
+        }
         for stub in abandoned:
             if stub.dead_pool and stub.abandoned_at not in in_use:
                 stub.dead_pool.free_pages()
+
+    def _mapped_by_triton(self) -> str:
+        try:
+            return Path(f"/proc/{self._triton_pid}/maps").read_text(errors="replace")
+        except OSError:
+            return ""
 
     def _of(self, model: str) -> list[Stub]:
         return [stub for stub in self._stubs.values() if stub.model == model]

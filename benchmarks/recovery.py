@@ -1,0 +1,73 @@
+"""How soon a small worker answers again after it is killed, and what its callers and its neighbour lose."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from amdinfer_client import HttpClient
+from benchmarks.harness import Report
+from tests.support.callers import outcome_of
+from tests.support.faulty import add_faulty, call, kill
+from tests.support.observe import metric
+from tests.support.triton import RunningServer, wait_until
+
+ROUNDS = 5
+CALLERS = 16
+
+
+def one_kill(server: RunningServer, client: HttpClient, callers: int) -> tuple[float, int, int]:
+    """Seconds to the successor's first answer, and the failed calls to that model and to the other."""
+    victim, stop = call(client, "small"), threading.Event()
+    restarts = metric(server, "amdinfer_worker_restarts_total", model="small")
+    answers: list[float] = []
+
+    def keep_calling(model: str) -> int:
+        failures = 0
+        while not stop.wait(0.005):
+            outcome = outcome_of(call, client, model)
+            failures += isinstance(outcome, Exception)
+            if model == "small" and isinstance(outcome, int) and outcome != victim:
+                answers.append(time.perf_counter())
+        return failures
+
+    with ThreadPoolExecutor(callers + 1) as threads:
+        other: Future[int] = threads.submit(keep_calling, "other")
+        own = [threads.submit(keep_calling, "small") for _ in range(callers)]
+        time.sleep(0.3)
+        killed = time.perf_counter()
+        kill(victim)
+        try:
+            wait_until(lambda: answers)
+            wait_until(lambda: metric(server, "amdinfer_worker_restarts_total", model="small") > restarts)
+        finally:
+            stop.set()
+    return min(answers) - killed, sum(each.result() for each in own), other.result()
+
+
+def main() -> Report:
+    report = Report(f"A small worker is killed under HTTP callers, median of {ROUNDS}")
+    for callers in (CALLERS, 1):
+        rounds = []
+        with tempfile.TemporaryDirectory() as repository:
+            add_faulty(repository, "small")
+            add_faulty(repository, "other")
+            for _ in range(ROUNDS):  # A new server each time, since restarts in a row are spaced out.
+                with RunningServer(repository) as server, HttpClient(server.http, transport="wire") as client:
+                    rounds.append(one_kill(server, client, callers))
+        seconds, own, other = zip(*rounds, strict=True)
+        median = statistics.median(seconds)
+        report.row(f"{callers} calling", f"{median:5.2f} s to an answer   {statistics.median(own):g} failed")
+        report.target(f"failed calls to the other model, {callers} calling", sum(other), at_most=0)
+        # A lone caller waits out the second that Triton gives the dead worker to answer it.
+        if callers > 1:
+            report.target("seconds until a killed small worker answers", median, at_most=1)
+    report.print()
+    return report
+
+
+if __name__ == "__main__":
+    main()
