@@ -174,8 +174,9 @@ class Client:
         limit = self._limit(timeout)
         triton = self._protocol.server_metadata(limit)
         extensions = set(triton.get("extensions", ())) | set(self._control.extensions(limit))
-        version = f"{chosen_release()}.0" if triton["name"] == API_NAME else triton["version"]
-        return ServerMetadata(triton["name"], version, extensions)
+        if triton["name"] in ("triton", API_NAME) and self._control.has_supervisor(limit):
+            return ServerMetadata(API_NAME, f"{chosen_release()}.0", extensions)
+        return ServerMetadata(triton["name"], triton["version"], extensions)
 
     def hasHardware(self, name: str, num: int, *, timeout: Timeout = NOT_GIVEN) -> bool:
         """Whether the server has at least `num` devices or kernels called `name`."""

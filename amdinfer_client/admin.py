@@ -11,6 +11,7 @@ from amdinfer_client._compat.releases import chosen_release as chosen_release
 from amdinfer_client._compat.translation.shapes import fit_shape as fit_shape
 from amdinfer_client._control.operations import CONTROL_MODEL as CONTROL_MODEL
 from amdinfer_client._control.operations import HIDDEN_PREFIX as HIDDEN_PREFIX
+from amdinfer_client._control.operations import LOCK_HEADER as LOCK_HEADER
 from amdinfer_client._protocols import wording as wording
 from amdinfer_client._protocols.base import Call as Call
 from amdinfer_client._protocols.base import Parameters as Parameters

@@ -22,7 +22,8 @@ from amdinfer_client._protocols.base import Call, Parameters, Protocol
 HIDDEN_PREFIX = "_amdinfer_"
 CONTROL_MODEL = HIDDEN_PREFIX + "control"
 _NO_SUPERVISOR = "this Triton has no amdinfer supervisor"
-_SERVER_NAME = "amdinfer"
+_NAME_IN_0_1 = "amdinfer"
+LOCK_HEADER = "amdinfer-secret"
 _COMEBACK_SECONDS = 30
 _LIST_RETRIES = 4
 _FILE_PARAMETERS = {"model", "labels"}
@@ -117,6 +118,9 @@ class Control:
             return dict(self._question("statuses", timeout) or {})
         except errors.RequestRejectedError:  # A supervisor of 0.1.0.
             return {}
+
+    def has_supervisor(self, timeout: float | None = None) -> bool:
+        return self._supervisor(Deadline(timeout)) is not None
 
     def has_hardware(self, name: str, count: int, timeout: float | None = None) -> bool:
         return bool(self._question("has_hardware", timeout, name=name, count=int(count)))
@@ -219,11 +223,22 @@ class Control:
     def _supervisor(self, deadline: Deadline, is_patient: bool = True) -> Send | None:
         """How to reach the supervisor, if there is one."""
         name = self._protocol.server_metadata(deadline.left()).get("name")
-        if name == _SERVER_NAME and (server := server_at(self._protocol.address)):
+        if server := server_at(self._protocol.address):
             return server.send
-        if name == _SERVER_NAME or self._protocol.model_ready(CONTROL_MODEL, "", deadline.left()):
+        is_there = name == _NAME_IN_0_1 or self._protocol.model_ready(CONTROL_MODEL, "", deadline.left())
+        if is_there or self._has_our_lock(deadline):
             return partial(self._relay, _COMEBACK_SECONDS if is_patient else 0)
         return None
+
+    def _has_our_lock(self, deadline: Deadline) -> bool:
+        """It tells a supervisor whose control model is being loaded from none at all."""
+        try:
+            self._protocol.repository_index(deadline.left())
+        except (errors.ConnectionError, errors.TimeoutError):
+            raise
+        except errors.BadStatus as error:
+            return LOCK_HEADER in str(error)
+        return False
 
     def _relay(self, patience: float, message: bytes, timeout: float | None) -> bytes:
         """A message carries a ticket, so it is safe to resend while the control model or Triton restarts."""

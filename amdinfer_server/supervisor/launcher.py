@@ -27,7 +27,6 @@ from amdinfer_worker.loading.cache import cache_folder
 from amdinfer_worker.running import faults, pulse
 
 _DEFAULTS = [
-    "--id=amdinfer",
     # Otherwise the server is not ready while any model loads, or after one has failed to.
     "--strict-readiness=false",
     # With Triton's 4, a few slow loads would hold up the rest.

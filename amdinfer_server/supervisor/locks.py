@@ -8,6 +8,7 @@ import re
 import secrets
 from pathlib import Path
 
+from amdinfer_client.admin import LOCK_HEADER
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.supervisor.options import Options
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class Locks:
     def __init__(self, options: Options) -> None:
-        ours = [(_SUPERVISOR_ONLY, "amdinfer-secret", secrets.token_hex(24))]
+        ours = [(_SUPERVISOR_ONLY, LOCK_HEADER, secrets.token_hex(24))]
         keyed = [(_KEYED, "amdinfer-api-key", options.api_key)] if options.api_key else []
         self._rules: dict[str, list[tuple[list[str], str, str]]] = {}
         for protocol, given in (("http", options.http_restrictions), ("grpc", options.grpc_restrictions)):

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 from amdinfer_server.errors import ServerError
+from amdinfer_server.triton.quirks import POOL_PREFIX
 from shm.memory.named import DIRECTORY as SHARED_MEMORY
 
 _PREFIX = "amdinfer-server-"
@@ -47,7 +48,7 @@ class Workspace:
         name = _PREFIX + secrets.token_hex(6)
         self.path = parent / name
         self._marker = SHARED_MEMORY / name
-        self.pool_prefix = f"{name}-"
+        self.pool_prefix = f"{POOL_PREFIX}{name}-"
         try:
             self.path.mkdir(mode=0o700)
             self._marker.touch(mode=0o600, exist_ok=False)
@@ -97,6 +98,6 @@ def _sweep(parent: Path, remove: Callable[[Path], None]) -> None:
 
 
 def _remove_shared_memory(marker: Path) -> None:
-    for file in [*marker.parent.glob(f"{marker.name}-*"), marker]:
+    for file in [*marker.parent.glob(f"*{marker.name}-*"), marker]:
         with contextlib.suppress(OSError):
             file.unlink()

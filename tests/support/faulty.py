@@ -109,4 +109,4 @@ def workspace_of(triton_pid):
 
 
 def shared_memory_of(workspace):
-    return sorted(Path("/dev/shm").glob(f"{workspace.name}*"))
+    return sorted(Path("/dev/shm").glob(f"*{workspace.name}*"))

@@ -39,7 +39,7 @@ def dead_pools(pid):
     sizes = []
     for file in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # It has just been closed.
-            if re.fullmatch(r"/dev/shm/amdinfer-server-.* \(deleted\)", str(file.readlink())):
+            if re.fullmatch(r"/dev/shm/\w+amdinfer-server-.* \(deleted\)", str(file.readlink())):
                 sizes.append(file.stat().st_blocks * 512)
     return sizes
 

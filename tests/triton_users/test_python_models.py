@@ -5,11 +5,15 @@ import shutil
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from amdinfer_client import HttpClient
+from amdinfer_client._control.operations import Deadline
+from amdinfer_server.triton.installation import find_triton
 from tests.support.environments import make_environment
 from tests.support.observe import metric
 from tests.support.ordinary_models import EVERY_TYPE, add_ordinary, check_mirror, infer
@@ -126,6 +130,25 @@ def test_a_models_own_environment_may_hold_the_other_numpy(plain):
     result = infer(*plain, "elsewhere", x=X)
     assert result.as_numpy("y").tolist() == [3, -4, 14]
     assert result.as_numpy("numpy").item().decode().startswith(f"{OTHER_NUMPY}.")
+
+
+def test_tools_meet_triton_and_amdinfers_api_meets_amdinfer(server, plain):
+    about = plain[1].get_server_metadata()
+    assert (about["name"] if isinstance(about, dict) else about.name) == "triton"
+    with HttpClient(server.http) as client:
+        assert (client.serverMetadata().name, client.serverMetadata().version) == ("amdinfer", "0.3.0")
+        assert client._control._has_our_lock(Deadline(None)), "the sign of a supervisor whose model is away"
+
+
+def test_a_workers_pool_has_the_name_that_triton_guards(server):
+    pools = [psutil.Process(pid).cmdline()[2] for pid in server.worker_pids("echo")]
+    assert pools and all(pool.startswith("triton_python_backend_shm_region_") for pool in pools)
+    if (find_triton().release or (0,)) >= (2, 70):
+        with (
+            tritonclient.http.InferenceServerClient(server.http) as client,
+            pytest.raises(InferenceServerException, match="reserved prefix"),
+        ):
+            client.register_system_shared_memory("mine", pools[0], 64)
 
 
 def test_no_bytecode_is_left_in_the_repository(server):

@@ -56,7 +56,8 @@ def _identity(client: Client) -> Finding:
     admin = Admin(client)
     about = admin.protocol.server_metadata(admin.timeout)
     version = str(about.get("version", ""))
-    kind = "with amdinfer's supervisor" if about.get("name") == "amdinfer" else "with no amdinfer supervisor"
+    is_supervised = admin.control.has_supervisor(admin.timeout)
+    kind = "with amdinfer's supervisor" if is_supervised else "with no amdinfer supervisor"
     detail = f"Triton {version} at {admin.protocol.address}, {kind}"
     if not client.serverReady():
         return Finding("server", FAIL, f"{detail}, is not ready", "wait for it to start, or see its log")
