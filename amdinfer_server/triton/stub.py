@@ -24,6 +24,8 @@ class Stub:
     process: psutil.Process
     model: str = ""
     pool: str = ""
+    control: int = 0
+    """Where in the pool it tells Triton that it lives."""
     has_had_pulse: bool = False
     """Whether it runs one of our workers, and that has started."""
     is_quick: bool = False

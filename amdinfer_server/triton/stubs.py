@@ -23,6 +23,8 @@ from shm.memory import named
 HELD_SECONDS = 0.3
 # Triton takes two seconds to notice a death in `initialize`. It waits for ever on one before that.
 _STUCK_SECONDS = 4.0
+# Triton waits a second for a sign of life. A quick heir is there before one is needed.
+_COVER_AFTER_SECONDS = 0.6
 _IDLE_SECONDS = 3.0
 _LINGER_SECONDS = 30.0
 _CLOSE_SECONDS = 5.0
@@ -56,6 +58,7 @@ class Stubs:
                     argv = [] if stub.model or stub.status() == ZOMBIE else child.cmdline()
                     if len(argv) > 8 and argv[0].endswith(STUB):
                         stub.model, stub.pool = self._model_of(Path(argv[1])), argv[2]
+                        stub.control = int(argv[7])
                     if stub.model or stub.status() == ZOMBIE:
                         self._stubs[child.pid] = stub
             for pulse in read_pulses(self._pulses):
@@ -93,6 +96,19 @@ class Stubs:
         with self._lock:
             for stub in self._of(model):
                 stub.is_serving, stub.is_heir = False, stub.is_serving or stub.is_heir
+
+    def cover_for_the_dead(self, model: str) -> bool:
+        """Keep Triton from losing more requests on the model's dead workers. False once heirs are up."""
+        with self._lock:
+            self.discover()
+            stubs = self._of(model)
+            new = [stub for stub in stubs if not stub.was_serving]
+            if new and all(stub.has_had_pulse for stub in new):
+                return False
+            for stub in stubs:
+                if stub.is_heir and stub.dead_pool and stub.has_been_dead(_COVER_AFTER_SECONDS):
+                    stub.dead_pool.feign_life(stub.control)
+            return True
 
     def retire(self, model: str, after_crash: bool = False) -> None:
         with self._lock:

@@ -21,6 +21,11 @@ from amdinfer_worker import Tensor, Worker, triton_model
 class Gated(Worker):
     inputs, outputs = [Tensor("seconds", np.float64, [1])], [Tensor("pid", np.int64, [1])]
 
+    def __init__(self, settings):
+        super().__init__(settings)
+        if os.path.exists(f"{os.environ['SIGNS']}/slow"):
+            time.sleep(2.5)
+
     def run(self, inputs, out):
         if seconds := inputs["seconds"].item():
             open(f"{os.environ['SIGNS']}/busy-{os.getpid()}", "x").close()
@@ -73,8 +78,8 @@ def crash_with_a_queue(server, client, model):
     assert isinstance(running.result(), ConnectionError)
     outcomes = [request.result() for request in queued]
     (heir,) = {outcome for outcome in outcomes if not isinstance(outcome, ConnectionError)}
-    # Until the successor is up, the dead one takes a request each second.
-    assert heir != victim and outcomes.count(heir) > CALLERS / 2
+    # Until its successor is up, a dead plain model takes a request each second.
+    assert heir != victim and outcomes.count(heir) >= (CALLERS - 1 if model == "ours" else CALLERS / 2)
     wait_until(lambda: metric(server, "amdinfer_worker_restarts_total", model=model) == restarts + 1)
     return heir
 
@@ -90,9 +95,11 @@ def test_the_queue_is_served_and_triton_keeps_running(server, model):
     assert dead_pools(triton) == []
 
 
-def test_a_successor_that_dies_is_replaced_and_the_last_is_closed_at_an_unload(server):
+def test_a_slow_successor_loses_no_more_and_is_closed_at_an_unload(server):
     with HttpClient(server.http, transport="wire", timeout=60) as client:
+        (server.signs / "slow").touch()
         heir = crash_with_a_queue(server, client, "ours")
+        (server.signs / "slow").unlink()
         client.modelUnload("ours")
         wait_until(lambda: is_gone(heir))
         assert (server.signs / f"closed-{heir}").exists()
