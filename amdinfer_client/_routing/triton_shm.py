@@ -41,6 +41,10 @@ class Outgrown(errors.BadStatus):
     """The model has run, and an output was larger than its config said when this client read it."""
 
 
+_never_freed: dict[str, object] = {}
+"""Device memory that Triton still mapped when its client was closed."""
+
+
 class _Registry:
     """The regions that one client has registered with one server.
 
@@ -52,6 +56,8 @@ class _Registry:
         self.protocol = protocol
         self.names: dict[str, bool] = {}
         """Whether each is on a GPU."""
+        self.device_memory: dict[str, object] = {}
+        """It must not be freed while Triton maps it."""
         self.closed: deque[str] = deque()
         self.caller = threading.local()
         """Its `deadline` is that of the request for which this thread makes a region."""
@@ -78,16 +84,26 @@ class _Registry:
             return
         try:
             self.protocol.unregister_region(name, cuda, deadline.left())
-        except errors.BadStatus as error:
-            # Triton refuses while a request that timed out still uses it. Try again after a later one.
-            self.names[name] = cuda
-            self.closed.append(name)
-            if isinstance(error, errors.ConnectionError | errors.TimeoutError):
-                raise
+            is_mapped = name in self.protocol.registered_regions(cuda, deadline.left())
+        except (errors.ConnectionError, errors.TimeoutError):
+            self._put_back(name, cuda)
+            raise
+        except errors.BadStatus:
+            is_mapped = True
+        # While a request that timed out uses it, Triton refuses or, in later releases, agrees and waits.
+        if is_mapped:
+            self._put_back(name, cuda)
+        else:
+            self.device_memory.pop(name, None)
+
+    def _put_back(self, name: str, cuda: bool) -> None:
+        self.names[name] = cuda
+        self.closed.append(name)
 
     def close(self, deadline: Deadline) -> None:
         self.closed.extend(list(self.names))
         self.unregister_closed(deadline)
+        _never_freed.update(self.device_memory)
 
 
 class _Region:
@@ -115,6 +131,7 @@ class _Region:
                 registry.protocol.register_cuda_region(
                     self.name, memory.handle, device, nbytes, deadline.left()
                 )
+                registry.device_memory[self.name] = memory
             registry.add(self.name, device is not None, deadline)
         except (errors.ConnectionError, errors.TimeoutError):
             raise

@@ -116,6 +116,7 @@ class Launcher:
         environment = {
             **os.environ,
             **python_environment(self._site_folder),
+            **quirks.stub_environment(self._triton),
             access.FOLDERS_VARIABLE: json.dumps(folders),
             access.URLS_VARIABLE: "1" if options.allow_urls else "0",
             "AMDINFER_CACHE_DIR": str(cache_folder()),

@@ -99,9 +99,6 @@ class Session:
             raise InvalidRequest(absent)
         crashed = self._crashed.pop(name, None)
         config = config_for_new_instances(self._workspace.endpoints / name) if crashed else None
-        has_ended = threading.Event()
-        if crashed and crashed.has_had_pulse:  # Of a plain model we could not tell when to stop.
-            threading.Thread(target=self._cover, args=(name, has_ended), daemon=True).start()
         try:
             self._api.load_model(name, self._options.load_seconds, config)
         except client_errors.TimeoutError:
@@ -120,8 +117,6 @@ class Session:
             if isinstance(error, client_errors.ConnectionError):
                 raise TritonGone(f"Triton stopped while it loaded '{name}'") from None
             raise self._load_error(name, str(error)) from None
-        finally:
-            has_ended.set()
         self.stubs.mark_serving(name, crashed)
 
     def can_replace_in_place(self, name: str) -> bool:
@@ -212,11 +207,6 @@ class Session:
                 error = self._load_error(found[1], found[2])
                 return str(error) if found[1] == CONTROL_MODEL else f"{error}\n{SERVE_THE_REST}"
         return None
-
-    def _cover(self, name: str, load_has_ended: threading.Event) -> None:
-        with contextlib.suppress(OSError):  # The workspace has gone: the server is stopping.
-            while not load_has_ended.wait(0.1) and self.stubs.cover_for_the_dead(name):
-                pass
 
     def _probe(self) -> None:
         """It takes two silences in a row, since one may only mean that this process was suspended."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 
 from amdinfer_server.triton.installation import Installation
+from amdinfer_server.triton.stub_site import EXIT_WITH_PYTHON
 
 POOL_PREFIX = "triton_python_backend_shm_region_"
 """Later releases keep clients from registering a worker's private pool only if its name starts so."""
 
 _NEW_PYBIND11 = (2, 52)
 _CLIENT_MEMORY_OFF = (2, 68)
+_STUB_OUTLIVES_PYTHON = (2, 68)
 # The embedded stubs for Python 3.10 to 3.13.
 _KNOWN_STUBS = {
     "251c532e0af9c057d50784cc933fd52f304163e238d51e74c0ffc1c1790188b5",
@@ -28,6 +30,12 @@ def flags(triton: Installation) -> list[str]:
     flag = "--allow-client-shm"
     is_needed = triton.release >= _CLIENT_MEMORY_OFF if triton.release else flag in triton.usage().split()
     return [f"{flag}=true"] if is_needed else []
+
+
+def stub_environment(triton: Installation) -> dict[str, str]:
+    """Later stubs touch Python after they have ended it, and so abort with "Fatal Python error"."""
+    is_needed = not triton.release or triton.release >= _STUB_OUTLIVES_PYTHON
+    return {EXIT_WITH_PYTHON: "1"} if is_needed else {}
 
 
 def mend_stub(triton: Installation, stub: bytes, numpy_major: int) -> bytes:

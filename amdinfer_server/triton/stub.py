@@ -35,6 +35,8 @@ class Stub:
     was_serving: bool = False
     is_heir: bool = False
     """Whether it took a crashed one's place, in a model whose unload Triton may never finish."""
+    is_covered: bool = False
+    """Whether Triton is told that it lives, until its heirs are up."""
     abandoned_at: float | None = None
     """When we stopped counting on Triton to end it, the same for all of its model's."""
     asked_to_close_at: float | None = None

@@ -13,6 +13,7 @@ import signal
 import sys
 
 CLOSE_SIGNAL = signal.SIGRTMIN + 7
+EXIT_WITH_PYTHON = "AMDINFER_STUB_EXITS_WITH_PYTHON"
 _REMEDY = (
     "this Triton's Python backend garbles arrays under NumPy {}. Install 'numpy<2' beside it, "
     "use Triton 2.52 or later, or set AMDINFER_TRITON=embedded"
@@ -120,3 +121,5 @@ if __name__ == "sitecustomize":
         _write_no_bytecode_beside(_of_this_process("cmdline")[1])
         sys.meta_path.insert(0, _Imports())
         ctypes.CDLL(None).signal(CLOSE_SIGNAL, _close)
+        if os.environ.pop(EXIT_WITH_PYTHON, ""):
+            ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).exit)  # With any status: Triton does not read it.

@@ -24,7 +24,7 @@ HELD_SECONDS = 0.3
 # Triton takes two seconds to notice a death in `initialize`. It waits for ever on one before that.
 _STUCK_SECONDS = 4.0
 # Triton waits a second for a sign of life. A quick heir is there before one is needed.
-_COVER_AFTER_SECONDS = 0.6
+_COVER_AFTER_SECONDS = 0.5
 _IDLE_SECONDS = 3.0
 _LINGER_SECONDS = 30.0
 _CLOSE_SECONDS = 5.0
@@ -96,19 +96,8 @@ class Stubs:
         with self._lock:
             for stub in self._of(model):
                 stub.is_serving, stub.is_heir = False, stub.is_serving or stub.is_heir
-
-    def cover_for_the_dead(self, model: str) -> bool:
-        """Keep Triton from losing more requests on the model's dead workers. False once heirs are up."""
-        with self._lock:
-            self.discover()
-            stubs = self._of(model)
-            new = [stub for stub in stubs if not stub.was_serving]
-            if new and all(stub.has_had_pulse for stub in new):
-                return False
-            for stub in stubs:
-                if stub.is_heir and stub.dead_pool and stub.has_been_dead(_COVER_AFTER_SECONDS):
-                    stub.dead_pool.feign_life(stub.control)
-            return True
+                # Of a plain model we could not tell when to stop.
+                stub.is_covered = stub.is_heir and stub.has_had_pulse
 
     def retire(self, model: str, after_crash: bool = False) -> None:
         with self._lock:
@@ -168,7 +157,16 @@ class Stubs:
             pulse.path.unlink(missing_ok=True)
         if stub.pool and not stub.dead_pool:
             stub.dead_pool = DeadPool(named.DIRECTORY / stub.pool)
+        if stub.is_covered:
+            self._cover_for(stub)
         return "died"
+
+    def _cover_for(self, dead: Stub) -> None:
+        """Otherwise Triton would lose a request on it each second. The load cannot end until this does."""
+        heirs = [stub for stub in self._of(dead.model) if not stub.was_serving]
+        dead.is_covered = not (heirs and all(stub.has_had_pulse for stub in heirs))
+        if dead.is_covered and dead.dead_pool and dead.has_been_dead(_COVER_AFTER_SECONDS):
+            dead.dead_pool.feign_life(dead.control)
 
     def _examine(self, stub: Stub, pulse: PulseReading | None, is_stopped: bool) -> str | None:
         now, is_busy = time.monotonic(), pulse is not None and pulse.busy_since > 0
@@ -193,7 +191,7 @@ class Stubs:
         now = time.monotonic()
         for stub in stubs:
             stub.abandoned_at = stub.active_at = now
-            stub.is_serving = stub.is_heir = False
+            stub.is_serving = stub.is_heir = stub.is_covered = False
 
     def _free_dead_pools(self) -> None:
         """A pool is as large as the largest request that it carried, and Triton would keep it for good."""

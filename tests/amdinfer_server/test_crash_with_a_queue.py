@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from amdinfer_client import ConnectionError, HttpClient
+from amdinfer_client import ConnectionError, HttpClient, TimeoutError
+from amdinfer_client._limits import Deadline
 from tests.support.callers import outcome_of
 from tests.support.faulty import add_faulty, call, is_gone, kill
 from tests.support.observe import dead_pools, metric
@@ -58,6 +59,7 @@ def server(tmp_path_factory):
     config = tensors("input", ("seconds", "FP64", [1])) + tensors("output", ("pid", "INT64", [1]))
     (add_faulty(root, "plain", config) / "model.py").write_text(PLAIN)
     add_faulty(root, "other")
+    (add_faulty(root, "polled", config) / "model.py").write_text(PLAIN)
     with RunningServer(root, env={"SIGNS": signs, "PYTHONDONTWRITEBYTECODE": ""}) as running:
         running.signs = signs
         yield running
@@ -93,6 +95,27 @@ def test_the_queue_is_served_and_triton_keeps_running(server, model):
         assert server.worker_pids(model) == [heir]
         assert (server.triton_pid, call(client, "other")) == (triton, other)
     assert dead_pools(triton) == []
+
+
+def test_a_plain_model_comes_back_although_its_readiness_is_polled(server):
+    """From 2.64 that query makes Triton reap the dead process."""
+    with HttpClient(server.http, transport="wire", timeout=60) as client:
+        victim = call(client, "polled")
+        kill(victim)
+        wait_until(lambda: client.modelReady("polled") and set(server.worker_pids("polled")) - {victim}, 60)
+        assert call(client, "polled") != victim
+
+
+def test_a_region_that_triton_still_uses_is_not_taken_for_unregistered(server):
+    with HttpClient(server.http, transport="triton-shm") as client:
+        pid, registry = call(client, "other"), client._router._triton_shm._registry
+        with pytest.raises(TimeoutError):
+            call(client, "other", 2, timeout=0.5)
+        (name,) = registry.names
+        registry.close(Deadline(10))
+        assert list(registry.names) == [name]
+        assert call(client, "other", transport="wire") == pid
+        wait_until(lambda: registry.close(Deadline(10)) or not registry.names)
 
 
 def test_a_slow_successor_loses_no_more_and_is_closed_at_an_unload(server):

@@ -239,6 +239,7 @@ def test_sigterm_drains_and_does_not_wait_for_idle_connections(tmp_path):
             assert server.stop() == 0
         assert in_flight.result() in processes
     assert (version / "closed").exists()
+    assert "Fatal Python error" not in server.log()
     assert not any(map(psutil.pid_exists, processes))
     assert not workspace.exists()
     assert not shared_memory_of(workspace)
