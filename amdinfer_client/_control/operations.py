@@ -233,7 +233,7 @@ class Control:
     def _has_our_lock(self, deadline: Deadline) -> bool:
         """It tells a supervisor whose control model is being loaded from none at all."""
         try:
-            self._protocol.repository_index(deadline.left())
+            self._protocol.log_settings(deadline.left())
         except (errors.ConnectionError, errors.TimeoutError):
             raise
         except errors.BadStatus as error:

@@ -61,9 +61,12 @@ class Reference:
     def ask(self, question: Descriptor, request: Request) -> Mapping[str, Any]:
         """Send a descriptor that runs no inference, and return the note of its reply."""
         with asking():
-            reply = self._exchange(
-                question, Call(self.signature.name, {}, self.signature.version), 1, request
-            )
+            try:
+                call = Call(self.signature.name, {}, self.signature.version)
+                reply = self._exchange(question, call, 1, request)
+            except errors.ConnectionError as error:
+                error.may_have_run = False  # The caller's request has not been sent yet.
+                raise
         note = frames.parse_head(frames.head_of(reply)).note
         if "status" in note:
             raise failure(note, self.signature.name)

@@ -11,7 +11,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from amdinfer_client import HttpClient
+from amdinfer_client import GrpcClient, HttpClient
 from amdinfer_client._control.operations import Deadline
 from amdinfer_server.triton.installation import find_triton
 from tests.support.environments import make_environment
@@ -135,7 +135,7 @@ def test_a_models_own_environment_may_hold_the_other_numpy(plain):
 def test_tools_meet_triton_and_amdinfers_api_meets_amdinfer(server, plain):
     about = plain[1].get_server_metadata()
     assert (about["name"] if isinstance(about, dict) else about.name) == "triton"
-    with HttpClient(server.http) as client:
+    with HttpClient(server.http) if plain[0] is tritonclient.http else GrpcClient(server.grpc) as client:
         assert (client.serverMetadata().name, client.serverMetadata().version) == ("amdinfer", "0.3.0")
         assert client._control._has_our_lock(Deadline(None)), "the sign of a supervisor whose model is away"
 
