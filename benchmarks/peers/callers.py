@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import mmap
 import os
 import re
@@ -143,15 +144,46 @@ def release_triton_shared_memory(plan: Plan) -> None:
         client.unregister_system_shared_memory()
 
 
-def bare_http(plan: Plan, workload: Workload) -> Caller:
+def tcp_echo(plan: Plan, workload: Workload) -> Caller:
+    inputs, connection = workload.new_inputs(), _connect(plan)
+    (sent,) = inputs.values()
+    output = np.empty_like(sent)
+    connection.sendall(str(sent.nbytes).encode())
+    connection.recv(1)
+
+    def call() -> np.ndarray:
+        connection.sendall(as_bytes(sent))
+        connection.recv_into(as_bytes(output), 0, socket.MSG_WAITALL)
+        return output
+
+    return Caller(inputs, call)
+
+
+def bare_kserve(plan: Plan, workload: Workload) -> Caller:
+    """The same minimal client, with KServe's JSON before the bytes."""
+    described = [
+        {
+            "name": name,
+            "datatype": np_to_triton_dtype(array.dtype),
+            "shape": array.shape,
+            "parameters": {"binary_data_size": array.nbytes},
+        }
+        for name, array in workload.new_inputs().items()
+    ]
+    text = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}})
+    return bare_http(plan, workload, f"/v2/models/{NAME}/infer", text)
+
+
+def bare_http(plan: Plan, workload: Workload, path: str = "/inference", text: str = "") -> Caller:
     """For servers with no client of their own: a kept-alive socket that copies nothing and parses little.
 
     Any HTTP library would add more than mosec takes to answer.
     """
     inputs, output = workload.new_inputs(), np.empty(workload.shape(plan.output), plan.output.dtype)
     head = (
-        f"POST /inference HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: application/octet-stream\r\n"
-        f"Content-Length: {sum(array.nbytes for array in inputs.values())}\r\n\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: application/octet-stream\r\n"
+        + f"Inference-Header-Content-Length: {len(text)}\r\n" * bool(text)
+        + f"Content-Length: {len(text) + sum(array.nbytes for array in inputs.values())}\r\n\r\n{text}"
     )
     parts, body = [head.encode(), *map(as_bytes, inputs.values())], as_bytes(output)
     connection = _connect(plan)
@@ -174,8 +206,11 @@ def bare_http(plan: Plan, workload: Workload) -> Caller:
             received += more
         reply, _, start = received.partition(b"\r\n\r\n")
         length = _CONTENT_LENGTH.search(reply)
-        if reply[9:12] != b"200" or not length or int(length[1]) != len(body):
+        if reply[9:12] != b"200" or not length or int(length[1]) < len(body):
             raise PeerError(f"the server answered {received[:300]!r}")
+        if len(start) < (skipped := int(length[1]) - len(body)):  # KServe's JSON.
+            start += connection.recv(skipped - len(start), socket.MSG_WAITALL)
+        start = start[skipped:]
         body[: len(start)] = start
         rest = body[len(start) :]
         if rest and connection.recv_into(rest, 0, socket.MSG_WAITALL) != len(rest):

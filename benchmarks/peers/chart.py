@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from benchmarks.peers.results import LIMIT, OURS, PEER, Results
+from benchmarks.peers.results import ASIDE, LIMIT, OURS, PEER, Results
 from benchmarks.peers.tables import number
 from benchmarks.peers.targets import callers_text
 
 _PREFERRED = ("echo", "touch-19mb", "read-19mb", "frames", "minilm", "resnet50")
 _COLUMNS = 3
-_COLOURS = {LIMIT: "#777777", OURS: "#0072b2", PEER: "#e69f00"}
+_COLOURS = {LIMIT: "#777777", OURS: "#0072b2", PEER: "#e69f00", ASIDE: "#56b4e9"}
 
 
 def draw(results: Results, path: Path) -> None:

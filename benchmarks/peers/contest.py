@@ -42,6 +42,7 @@ class Entrant:
         self._server: Server | None = None
         self._load: Load | None = None
         self._ready = self._is_quick = False
+        self._idle_bytes = 0
 
     def start(self) -> None:
         """Also after a failure, which then costs only the cell in which it happened."""
@@ -63,6 +64,7 @@ class Entrant:
         with self._reporting():
             if self._server:
                 self._server.tree.reset_peak()
+                self._idle_bytes = self._server.tree.peak_bytes()
             self._load = Load(self.rival.name, workload.name, self._plan, callers, answers)
             first = self._load.turn(0)
             if first.elapsed < 30 * _WARM_SECONDS:
@@ -88,8 +90,9 @@ class Entrant:
     def finish(self) -> Figures | None:
         if not self._load:
             return None
+        of_server = self._server.tree.peak_bytes() if self._server else 0
         figures = Figures.of(
-            self.turns, sum(each.tree.peak_bytes() for each in (self._load, self._server) if each)
+            self.turns, self._load.tree.peak_bytes() + of_server, of_server - self._idle_bytes
         )
         with self._reporting():
             self._load.close()

@@ -48,7 +48,7 @@ class Server:
         prepare, self._health_path = _KINDS[kind]
         self._port = plan.http_port
         # Our supervisor is still at work for a moment after Triton has answered.
-        self._last_words = "tritonserver: ready" if kind == "amdinfer" else ""
+        self._last_words = "tritonserver: ready" if kind in ("amdinfer", "direct") else ""
         self._folder = tempfile.TemporaryDirectory(prefix="peer-", ignore_cleanup_errors=True)
         folder = Path(self._folder.name)
         (folder / "plan.json").write_text(json.dumps(plan))
@@ -119,12 +119,21 @@ def _ours(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> 
     (add_model(folder / "models", NAME, plan.path) / "config.pbtxt").write_text("\n".join(config))
     return [
         *(sys.executable, "-m", "amdinfer_server.cli.tritonserver"),
+        "--gateway=true",
         "--triton=embedded",  # The same binary as the peers'.
         f"--allow-dir={Path(plan.path).resolve().parent}",
         f"--metrics-port={free_port()}",
         "--allow-gpu-metrics=false",
         *_triton_flags(plan, folder),
     ]
+
+
+def _direct(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
+    return [*_ours(plan, prefix, folder, variables), "--gateway=false"]
+
+
+def _tcp_echo(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
+    return [sys.executable, "-m", f"{_SERVERS}.tcp_echo", str(plan.http_port)]
 
 
 def _triton(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
@@ -208,6 +217,8 @@ def _mosec(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) ->
 _V2_READY = f"/v2/models/{NAME}/ready"
 _KINDS: dict[str, tuple[Callable[[Plan, Path, Path, dict[str, str]], Command], str]] = {
     "amdinfer": (_ours, _V2_READY),
+    "direct": (_direct, _V2_READY),
+    "tcp-echo": (_tcp_echo, "/"),
     "triton": (_triton, _V2_READY),
     "pytriton": (_pytriton, _V2_READY),
     "mlserver": (_mlserver, _V2_READY),

@@ -10,7 +10,10 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
+
+import numpy as np
 
 from benchmarks.harness import wait_until_idle
 from benchmarks.peers.answers import STAMPS, Expected
@@ -59,6 +62,9 @@ class _Thread:
     def __init__(
         self, number: int, rival: str, workload: str, plan: Plan, answers: Sequence[Expected]
     ) -> None:
+        if RIVALS[rival].echoes:
+            each = WORKLOADS[workload]
+            answers = replace(each, model=replace(each.model, formula=np.copy)).answers(np.copy)
         self._requests = itertools.cycle(zip(STAMPS, answers, strict=True))
         for _ in range(number):
             next(self._requests)

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 LIMIT, OURS, PEER = "limit", "ours", "peer"
+ASIDE = "aside"
+"""Rows that only the targets for the wire use."""
 NO_MEMORY, NO_TIME, FAILED = "memory", "time", "failed"
 
 
@@ -32,9 +34,11 @@ class Figures:
     client_cpu_ms: float
     server_cpu_ms: float
     peak_mb: float
+    server_growth_mb: float = 0
+    """How far the server's peak was above what it held before these requests."""
 
     @classmethod
-    def of(cls, turns: Sequence[Turn], peak_bytes: int) -> Figures:
+    def of(cls, turns: Sequence[Turn], peak_bytes: int, growth_bytes: int = 0) -> Figures:
         latencies = sorted(latency for turn in turns for latency in turn.latencies)
         count = len(latencies)
         return cls(
@@ -45,6 +49,7 @@ class Figures:
             sum(turn.client_cpu for turn in turns) / count * 1e3,
             sum(turn.server_cpu for turn in turns) / count * 1e3,
             peak_bytes / 1e6,
+            growth_bytes / 1e6,
         )
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.peers import callers
-from benchmarks.peers.results import LIMIT, OURS, PEER
+from benchmarks.peers.results import ASIDE, LIMIT, OURS, PEER
 from benchmarks.peers.servers.model import Plan
 from benchmarks.peers.workloads import Workload
 
@@ -24,6 +24,8 @@ class Rival:
     batches: bool = True
     release: Callable[[Plan], None] | None = None
     """Frees what the server would keep for callers that have gone."""
+    echoes: bool = False
+    """It runs no model, and answers with the request."""
 
     @property
     def on_wire(self) -> bool:
@@ -39,6 +41,8 @@ def _on_triton_shm(server: str, title: str) -> Rival:
     return Rival(f"{server}-shm", f"{title}, shared memory", PEER, server, connect, 2, release=release)
 
 
+_BY_REFERENCE = partial(callers.ours, "reference", shared=True)
+_OUR_GRPC = partial(callers.ours, "wire", grpc=True)
 RIVALS = {
     each.name: each
     for each in (
@@ -48,7 +52,16 @@ RIVALS = {
         _ours("reference", "Ours, by reference", "reference", 1, shared=True),
         _ours("our-http", "Our HTTP", "wire", 3),
         _ours("our-grpc", "Our gRPC", "wire", 6, grpc=True),
+        Rival("our-http-bare", "Our HTTP, minimal client", ASIDE, "amdinfer", callers.bare_kserve, 3),
+        Rival("our-http-stock", "Our HTTP, tritonclient", ASIDE, "amdinfer", callers.triton_http, 5),
+        Rival("our-grpc-stock", "Our gRPC, tritonclient", ASIDE, "amdinfer", callers.triton_grpc, 6),
+        Rival("reference-direct", "By reference, no gateway", ASIDE, "direct", _BY_REFERENCE, 1),
+        Rival(
+            "tcp-echo", "Bare TCP echo", ASIDE, "tcp-echo", callers.tcp_echo, 3, batches=False, echoes=True
+        ),
         _on_triton_shm("triton", "Triton"),
+        Rival("triton-http-bare", "Triton, HTTP, minimal client", PEER, "triton", callers.bare_kserve, 5),
+        Rival("triton-grpc-bare", "Triton, gRPC, our client", PEER, "triton", _OUR_GRPC, 6),
         Rival("triton-http", "Triton, HTTP", PEER, "triton", callers.triton_http, 5),
         Rival("triton-grpc", "Triton, gRPC", PEER, "triton", callers.triton_grpc, 6),
         # Its own client wraps tritonclient's wire, so it can only be slower than this.

@@ -31,6 +31,8 @@ class Stage(NamedTuple):
     heats: list[Heat]
 
     def takes(self, rival: Rival) -> bool:
+        if rival.echoes and self.model.name != "inout":
+            return False
         return rival.batches or self.tuning != BATCHED
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from benchmarks.peers.results import FAILED, LIMIT, NO_MEMORY, NO_TIME, PEER, Cell, Figures, Results
+from benchmarks.peers.results import FAILED, LIMIT, NO_MEMORY, NO_TIME, OURS, PEER, Cell, Figures, Results
 from benchmarks.peers.targets import callers_text, lane_against, verdicts
+from benchmarks.peers.wire_targets import HTTP_PAIRS, speed_over, wire_verdicts
 
 _MARKS = {NO_MEMORY: "(memory)", NO_TIME: "(time)", FAILED: "FAILED"}
 _LEGEND = {
@@ -50,6 +52,8 @@ def summary(results: Results) -> str:
     for callers in results.callers:
         unit, measure = ("median, ms", _median) if callers == 1 else ("requests a second", _throughput)
         parts += [f"## {callers_text(callers)}: {unit}", _beside_best_peer(results, callers, measure)]
+        if pairs := {name: pair for name, pair in HTTP_PAIRS.items() if pair[0] in results.rivals}:
+            parts.append(_over_http(results, pairs, callers, measure))
     return "\n\n".join([*parts, *_notes(results)]) + "\n"
 
 
@@ -79,13 +83,13 @@ def _targets(results: Results) -> str:
             each.outcome,
             each.note,
         ]
-        for each in verdicts(results)
+        for each in [*verdicts(results), *wire_verdicts(results)]
     ]
     return _table(["Target", "At least", "Measured", "Result", "Note"], rows, figures=range(1, 3))
 
 
 def _beside_best_peer(results: Results, callers: int, measure: Measure) -> str:
-    shown = [rival for rival in results.rivals if results.sides[rival] != PEER]
+    shown = [rival for rival in results.rivals if results.sides[rival] in (LIMIT, OURS)]
     rows = []
     for name, title in results.workloads.items():
         peer = results.best(name, callers, results.on_side(PEER))
@@ -108,6 +112,22 @@ def _beside_best_peer(results: Results, callers: int, measure: Measure) -> str:
         "Lane / in-process",
     ]
     return _table(head, rows)
+
+
+def _over_http(results: Results, pairs: Mapping[str, Any], callers: int, measure: Measure) -> str:
+    rows = []
+    for name, title in results.workloads.items():
+        rows.append([title])
+        for ours, peers in pairs.values():
+            peer, lead = results.best(name, callers, peers), speed_over(results, ours, peers, name, callers)
+            rows[-1] += [
+                _shown(results.best(name, callers, [ours]), measure),
+                _shown(peer, measure) + (f" ({results.rivals[peer.rival]})" if peer and peer.figures else ""),
+                "" if lead is None else f"{number(lead)}x",
+            ]
+    return _table(
+        ["", *(text for name in pairs for text in (f"Our HTTP, {name}", "Best peer", "Lead"))], rows
+    )
 
 
 def _shown(cell: Cell | None, measure: Measure) -> str:

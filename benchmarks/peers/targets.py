@@ -46,7 +46,7 @@ def verdicts(results: Results) -> list[Verdict]:
     for side, workload, callers, goal in wanted:
         if workload in results.workloads and callers in results.callers:
             against = "the best peer" if side == PEER else "in-process"
-            label = f"Lane over {against}: {_name(results, workload, callers)}"
+            label = f"Lane over {against}: {place_of(results, workload, callers)}"
             ratio, rival = lane_against(results, side, workload, callers) or (None, "")
             note = _joined(rival if side == PEER else "", _absent(results, side, workload, callers))
             found.append(Verdict(label, goal, ratio, note))
@@ -64,7 +64,7 @@ def _leads_everywhere(results: Results) -> Verdict:
             if not (lane and peer and peer.speed) or lane.missing in (NO_MEMORY, NO_TIME):
                 continue
             if not (limit and limit.speed) or peer.speed < VISIBLE_BELOW * limit.speed:
-                place = f"{_name(results, workload, callers)}, against {results.rivals[peer.rival]}"
+                place = f"{place_of(results, workload, callers)}, against {results.rivals[peer.rival]}"
                 leads.append((lane.speed / peer.speed, place))  # A lane that failed has lost.
     if not leads:
         return Verdict(label, 1, None)
@@ -83,7 +83,7 @@ def _absent(results: Results, side: str, workload: str, callers: int) -> str:
     return f"failed: {' and '.join(failed)}" if failed else ""
 
 
-def _name(results: Results, workload: str, callers: int) -> str:
+def place_of(results: Results, workload: str, callers: int) -> str:
     return f"{results.workloads[workload]}, {callers_text(callers)}"
 
 

@@ -13,6 +13,7 @@ from benchmarks.peers.results import FAILED, NO_MEMORY, NO_TIME, Cell, Figures, 
 from benchmarks.peers.rivals import RIVALS
 from benchmarks.peers.schedule import Heat, left_out, stages
 from benchmarks.peers.servers.model import Plan, open_session
+from benchmarks.peers.wire_targets import wire_verdicts
 from benchmarks.peers.workloads import WORKLOADS
 
 
@@ -115,6 +116,16 @@ def test_a_failure_never_reads_as_a_plain_win():
     assert "failed: mosec" in first.note and "some peers failed" in everywhere.note
     first, everywhere = targets.verdicts(results_of(timed("echo", "mosec", 2), broken[1]))
     assert (first.outcome, everywhere.outcome) == ("not measured", "MISSED")
+
+
+def test_http_is_held_against_peers_on_the_wire_alone():
+    times = {"our-http-bare": 0.2, "triton-shm": 0.1, "mosec": 0.25, "triton-http-bare": 0.5}
+    results = results_of(*(timed("echo", rival, ms) for rival, ms in times.items()))
+    assert [(each.ratio, each.outcome) for each in wire_verdicts(results)] == [
+        (1.25, "met"),
+        (1.25, "MISSED"),
+    ]
+    assert "| 4-byte echo | 0.2 | 0.25 (mosec) | 1.25x |" in tables.summary(results)
 
 
 def test_cells_are_left_out_for_memory_or_time_and_say_which():
