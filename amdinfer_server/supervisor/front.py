@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import resource
 import select
 import socket
 import subprocess
@@ -113,6 +114,11 @@ class Front:
     def prepare(self, locks: list[str]) -> None:
         """Start the processes, to load their code while Triton loads its models."""
         self._locks = locks
+        # A connection takes a file in the gateway, and may take a second there and one in Triton.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 6 * self._options.front.limits.connections + 1024
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
         if not self.services:
             return
         self._sockets = {name: each.bind() for name, each in self.services.items() if name != "grpc"}

@@ -44,7 +44,8 @@ class Books:
         waiting: Counter[Key] = Counter()
         for model in models:
             key = model.signature.name, model.version
-            waiting[key] += len(model.turnstile.waiting)
+            at_work = model.signature.instances * max(model.signature.max_batch_size, 1)
+            waiting[key] += max(model.turnstile.present() - at_work, 0)
             self._waited[key] += model.turnstile.take_waited_ns()
         rows = [[*key, waiting[key], ns] for key, ns in self._waited.items() if ns or waiting[key]]
         if rows and not self._file.exists() and self._written:  # It went with a Triton and its counts.

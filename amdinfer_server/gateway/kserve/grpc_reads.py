@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import inf
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from amdinfer_server.gateway.kserve.budget import Budget
 from amdinfer_server.gateway.kserve.faults import CallerLeft
-from amdinfer_server.gateway.kserve.settings import MIB, SLOW_STEPS, Limits
+from amdinfer_server.gateway.kserve.settings import MIB, Limits
 from shm.memory.pool import PAGE
 
 _YOUNG_SECONDS = 0.1
@@ -17,13 +17,15 @@ _OWN_BYTES = 256 * MIB
 
 
 class Reads:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, budget: Budget) -> None:
         self._limits = limits
-        self._under_way: dict[Any, tuple[float, float]] = {}
+        self._budget = budget
+        self._under_way: dict[Any, tuple[float, float, bool]] = {}
 
-    def next(self, messages: Iterator[bytes], context: Any, may_idle: bool = False) -> bytes | None:
+    def next(self, messages: Iterator[bytes], context: Any, steps: float = 1) -> bytes | None:
+        """It may take `steps` times as long as a request's headers. With only one, it should be small too."""
         now = monotonic()
-        self._under_way[context] = now, inf if may_idle else now + SLOW_STEPS * self._limits.request_seconds
+        self._under_way[context] = now, now + steps * self._limits.request_seconds, steps == 1
         try:
             return next(messages, None)
         except Exception:  # gRPC's own, for a call that was cancelled.
@@ -34,8 +36,9 @@ class Reads:
     def attend(self) -> None:
         """Cancel the late ones, and all that have had their chance if the process holds too much."""
         now, reads = monotonic(), list(self._under_way.items())
-        is_full = bool(reads) and _private_bytes() > self._limits.in_flight_bytes + _OWN_BYTES
-        for context, (since, deadline) in reads:
+        held = _private_bytes() - _OWN_BYTES if reads else 0
+        for context, (since, deadline, is_small) in reads:
+            is_full = held > (self._budget.used if is_small else self._budget.total)
             if deadline < now or (is_full and since < now - _YOUNG_SECONDS):
                 context.cancel()
 

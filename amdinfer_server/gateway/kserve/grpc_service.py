@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,7 @@ from amdinfer_server.gateway.kserve.grpc_reads import Reads
 from amdinfer_server.gateway.kserve.keys import REPOSITORY
 from amdinfer_server.gateway.kserve.listener import is_loopback
 from amdinfer_server.gateway.kserve.parts import Parts
-from amdinfer_server.gateway.kserve.settings import MAX_HEADER_BYTES, Tls
+from amdinfer_server.gateway.kserve.settings import MAX_HEADER_BYTES, SLOW_STEPS, Tls
 
 _SERVICE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 _APIS = {
@@ -47,7 +48,9 @@ _APIS = {
 }
 MAX_STREAMS = 256
 MAX_CALLS = 1 << 15
-_THREADS = {"inference": 512, "health": 64, "": 128}
+_PROBES = ("ServerLive", "ServerReady", "Check")
+"""Their requests say nothing and are not read, so nobody can hold up their threads."""
+_THREADS = {"inference": 512, "probes": 16, "health": 64, "": 128}
 _TO_TRITON = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -62,7 +65,7 @@ Handler = Callable[[bytes, Any, Mapping[str, str], Charge], bytes]
 
 class GrpcService:
     def __init__(self, parts: Parts) -> None:
-        self.reads = Reads(parts.settings.limits)
+        self.reads = Reads(parts.settings.limits, parts.budget)
         self._parts = parts
         self._settings = settings = parts.settings
         self._keys = parts.keys["grpc"]
@@ -83,13 +86,18 @@ class GrpcService:
             **settings.grpc_options,
         }
         stream = grpc.stream_stream_rpc_method_handler(self._stream)
-        methods = {name: self._unary(api, partial(self._ask, name)) for name, api in _APIS.items()}
-        methods |= {"ModelInfer": self._unary("inference", self._infer), "ModelStreamInfer": stream}
+        methods = {name: self._unary(name, api, partial(self._ask, name)) for name, api in _APIS.items()}
+        methods |= {
+            "ModelInfer": self._unary("ModelInfer", "inference", self._infer),
+            "ModelStreamInfer": stream,
+        }
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_STREAMS + 8),
             [
                 grpc.method_handlers_generic_handler(_SERVICE, methods),
-                grpc.method_handlers_generic_handler(_HEALTH, {"Check": self._unary("health", self._check)}),
+                grpc.method_handlers_generic_handler(
+                    _HEALTH, {"Check": self._unary("Check", "health", self._check)}
+                ),
             ],
             options=list(options.items()),
             maximum_concurrent_rpcs=MAX_CALLS,
@@ -110,14 +118,16 @@ class GrpcService:
     def is_busy(self) -> bool:
         return bool(self._calls)
 
-    def _unary(self, api: str, handle: Handler) -> Any:
+    def _unary(self, name: str, api: str, handle: Handler) -> Any:
+        is_probe, steps = name in _PROBES, SLOW_STEPS if api == "inference" else 1
+
         def behaviour(requests: Iterator[bytes], context: Any) -> bytes:
             charge = Charge(self._parts.budget)
             self._calls.add(context)
             try:
                 with self._as_status(context):
                     headers = self._admit(api, context)
-                    if (data := self.reads.next(requests, context)) is None:
+                    if (data := b"" if is_probe else self.reads.next(requests, context, steps)) is None:
                         raise faults.malformed("the call has no request")
                     reply = handle(data, context, headers, charge)
                     charge.add(len(reply), must=True)
@@ -127,7 +137,8 @@ class GrpcService:
                 if not context.add_callback(partial(self._end, context, charge)):
                     self._end(context, charge)
 
-        behaviour.experimental_thread_pool = self._pools.get(api, self._pools[""])  # type: ignore[attr-defined]
+        pool = self._pools.get("probes" if is_probe else api, self._pools[""])
+        behaviour.experimental_thread_pool = pool  # type: ignore[attr-defined]
         return grpc.stream_unary_rpc_method_handler(behaviour)
 
     def _end(self, context: Any, charge: Charge) -> None:
@@ -175,7 +186,7 @@ class GrpcService:
 
         def rewritten() -> Iterator[bytes]:
             with contextlib.suppress(CallerLeft):
-                while (data := self.reads.next(requests, context, may_idle=True)) is not None:
+                while (data := self.reads.next(requests, context, math.inf)) is not None:
                     charge = Charge(self._parts.budget)
                     try:
                         data = self._for_triton(grpc_messages.read_request(data, charge), context)

@@ -209,7 +209,7 @@ def write_answer(request: Inference, header: Header, answer: Answer, nan: str, c
             entry["parameters"] = {"binary_data_size": len(data)}
             parts += [data] if len(data) else []
         elif data is not None:
-            charge.add(len(data) + math.prod(shape) * 2 * PARSED_FACTOR, must=True)
+            charge.add(len(data) + math.prod(shape) * 2 * PARSED_FACTOR)
             entry["data"] = _values(name, datatype, shape, data, nan)
         entries.append(entry)
     head: dict[str, Any] = {"id": request.id} if request.id else {}

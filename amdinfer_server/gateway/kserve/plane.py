@@ -5,6 +5,8 @@ A request that Triton would refuse is one for Triton too, which then gives its o
 
 from __future__ import annotations
 
+import logging
+import re
 import threading
 from collections.abc import Callable, Mapping
 from time import monotonic
@@ -32,12 +34,16 @@ from shm.tensors.model_config import config_tensors
 
 _FRESH_SECONDS = 1.0
 """A lane closes when its model is replaced. Other changes, such as more instances, show this late."""
-_KEPT_SECONDS, _ASK_SECONDS = 60, 600
+_RETRY_SECONDS, _KEPT_SECONDS, _ASK_SECONDS = 30, 60, 600
 _LANES_FOR_AN_INSTANCE, _MOST_LANES_FOR_AN_INSTANCE = 4, 64
 _STRING_BYTES = 64
+_VERSION = re.compile(r"(?:0|[1-9][0-9]*)?")
+"""Triton takes countless spellings of a number, and each would get lanes of its own."""
 _TRITONS_PARAMETERS = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "timeout"})
 _CODES = {Status.REJECTED: INVALID, Status.OVERLOADED: UNAVAILABLE}
 _UINT8 = np.dtype(np.uint8)
+
+log = logging.getLogger(__name__)
 
 
 def needs_triton(signature: admin.Signature) -> bool:
@@ -52,7 +58,7 @@ class Model:
     def __init__(self, protocol: admin.Protocol, signature: admin.Signature, queue_limit: int) -> None:
         self.signature = signature
         self.version = ""
-        self.is_retired = False
+        self.is_retired = self.is_unreachable = False
         self.lanes, self._carriers = admin.fronting_lanes(protocol, signature, _ASK_SECONDS)
         width = min(max(_LANES_FOR_AN_INSTANCE, 2 * signature.max_batch_size), _MOST_LANES_FOR_AN_INSTANCE)
         self.turnstile = Turnstile(width * signature.instances, queue_limit)
@@ -137,6 +143,11 @@ class Model:
         note = getattr(error, "note", {})
         if note.get("status") in (Status.REJECTED, Status.FAILED, Status.OVERLOADED):
             raise Fault(_CODES.get(note["status"], INTERNAL), with_status(note["status"], note["message"]))
+        if isinstance(error, errors.TransportError):
+            log.warning(
+                "'%s' is served through Triton for now, which is slower: %s", self.signature.name, error
+            )
+            self.is_unreachable = True
         self.retire()
         if isinstance(error, errors.ConnectionError) and error.may_have_run:
             raise Fault(INTERNAL, f"Stub process '{self.signature.name}' is not healthy.")
@@ -173,6 +184,8 @@ class Plane:
     def infer(self, request: Inference, charge: Charge, has_left: Callable[[], bool]) -> Answer | None:
         """None if the request has not run, and is to go on to Triton."""
         entry = self._entries.get(key := (request.model, request.version))
+        if entry is None and not _VERSION.fullmatch(request.version):
+            return None
         if entry is None or (entry.model.is_retired if entry.model else entry.fresh_until < monotonic()):
             entry = self._refresh(*key)
         entry.is_used = True
@@ -207,6 +220,9 @@ class Plane:
         if not entry.lock.acquire(blocking=False):
             return entry
         try:
+            if entry.model and entry.model.is_unreachable:
+                entry.model, entry.fresh_until = None, monotonic() + _RETRY_SECONDS
+                return entry
             config = self._protocol.model_config(name, version, _ASK_SECONDS)
             if config != entry.config or not entry.model or entry.model.is_retired:
                 self._replace(entry, None)

@@ -5,10 +5,8 @@ It answers the last two with a line when they are done, and ends when the superv
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -90,8 +88,6 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="gateway: %(message)s")
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     if line := sys.stdin.buffer.readline():
         gateway = Gateway(Settings.from_line(line))
 

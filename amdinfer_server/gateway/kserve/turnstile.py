@@ -18,9 +18,9 @@ class Turnstile:
     """Lets `width` requests in at once, in the order that they came."""
 
     def __init__(self, width: int, limit: int) -> None:
-        self.waiting: deque[threading.Lock] = deque()
+        self._waiting: deque[threading.Lock] = deque()
         self._waited_ns = 0
-        self._free = width
+        self._width = self._free = width
         self._limit = limit
         self._lock = threading.Lock()
 
@@ -29,27 +29,31 @@ class Turnstile:
             if self._free:
                 self._free -= 1
                 return
-            if 0 < self._limit <= len(self.waiting):
+            if 0 < self._limit <= len(self._waiting):
                 message = f"Exceeds maximum queue size of {self._limit:,} (--queue-limit)"
                 raise Fault(UNAVAILABLE, with_status(Status.OVERLOADED, message))
             (turn := threading.Lock()).acquire()
-            self.waiting.append(turn)
+            self._waiting.append(turn)
         since = monotonic_ns()
         while not turn.acquire(timeout=_LOOK_SECONDS):
             if has_left():
                 with self._lock:
-                    if turn in self.waiting:
-                        self.waiting.remove(turn)
+                    if turn in self._waiting:
+                        self._waiting.remove(turn)
                         raise CallerLeft
         with self._lock:
             self._waited_ns += monotonic_ns() - since
 
     def leave(self) -> None:
         with self._lock:
-            if self.waiting:
-                self.waiting.popleft().release()
+            if self._waiting:
+                self._waiting.popleft().release()
             else:
                 self._free += 1
+
+    def present(self) -> int:
+        """How many requests are in, or waiting."""
+        return self._width - self._free + len(self._waiting)
 
     def take_waited_ns(self) -> int:
         """How long requests have waited since the last call."""

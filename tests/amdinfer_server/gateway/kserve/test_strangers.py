@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import queue
 import signal
 import ssl
 import subprocess
@@ -157,6 +158,17 @@ def test_slow_and_idle_callers_time_out(strict):
         assert is_closed(slow_head) and is_closed(slow_body) and is_closed(idle)
 
 
+def test_a_grpc_call_that_sends_no_request_times_out_and_holds_up_no_probe(strict):
+    silence = queue.SimpleQueue()
+    with grpc.insecure_channel(strict.grpc) as channel, grpc_stub(strict.grpc) as stub:
+        method = channel.stream_unary("/inference.GRPCInferenceService/ModelReady")
+        calls = [method.future(iter(silence.get, None), timeout=60) for _ in range(64)]
+        assert stub.ServerLive(service_pb2.ServerLiveRequest()).live
+        assert {each.code() for each in calls} == {grpc.StatusCode.CANCELLED}
+    for _ in calls:
+        silence.put(None)
+
+
 def test_requests_may_follow_one_another_unanswered(strict):
     body, headers = binary(np.ones(2, "f4"))
     good = head_for(INFER, KEY | headers | {"Content-Length": len(body)}) + body
@@ -182,7 +194,7 @@ def test_connections_are_bounded(strict):
 
 
 def test_a_queue_is_bounded_and_shows_in_the_metrics(strict, tmp_path):
-    pending = b'nv_inference_pending_request_count{model="probe",version="1"} 2'
+    pending = b'nv_inference_pending_request_count{model="probe",version="1"} 5'
     assert send(strict, 1).status == 200
     with ThreadPoolExecutor(6) as pool:
         try:
