@@ -12,6 +12,7 @@ from amdinfer_worker.loading.unread import Parameters
 from amdinfer_worker.scheduling.arrangement import arrange
 from amdinfer_worker.settings import Settings
 from amdinfer_worker.worker import BaseWorker, StreamingWorker
+from shm.limits import ANY_ROWS
 from shm.tensors.contract import Contract
 from shm.tensors.model_config import config_tensors, config_type, instance_count
 from shm.tensors.spec import Tensor
@@ -63,7 +64,9 @@ def complete(config: dict[str, Any], worker_class: type[BaseWorker], directory: 
     elif batched and "sequence_batching" not in config:
         # The supervisor bounds the queue: with a max_queue_size, Triton now and then stalls for 500 ms.
         delay = round(arranged.declaration.batch_delay * 1e6)
-        config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": delay})
+        batching = config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": delay})
+        if contract.max_batch_size == ANY_ROWS and not batching.get("preferred_batch_size"):
+            batching["preferred_batch_size"] = [contract.usual_rows]  # Triton merges no more than that.
     return contract
 
 

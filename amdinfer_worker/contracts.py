@@ -10,15 +10,20 @@ from amdinfer_worker.worker import Declaration
 from shm import limits
 from shm.protocol.reserved import HIDDEN_TENSORS
 from shm.tensors.contract import Contract
+from shm.tensors.model_config import usual_rows
 from shm.tensors.spec import Tensor, describe
 
 
 def contract_from(declaration: Declaration, settings: Settings) -> Contract:
     """The worker's tensors, or the config's if it declares none. A batch size in the config wins."""
+    # The sequence batcher makes a slot for every row that is allowed.
+    takes_more = declaration.takes_more_rows and "sequence_batching" not in settings.config
     contract = Contract(
         tuple(declaration.inputs or settings.inputs),
         tuple(declaration.outputs or settings.outputs),
-        settings.max_batch_size or declaration.max_batch_size,
+        settings.max_batch_size or (limits.ANY_ROWS if takes_more else declaration.max_batch_size),
+        usual_rows=usual_rows(settings.config) or declaration.max_batch_size * takes_more,
+        exact_output_shapes=declaration.exact_output_shapes,
     )
     if not contract.outputs:
         raise WorkerError(

@@ -51,6 +51,10 @@ class Declaration:
     outputs: Sequence[Tensor]
     max_batch_size: int = 0
     batch_delay: float = 0.0
+    takes_more_rows: bool = False
+    """Whether `max_batch_size` bounds only merging, so that one request may have any number of rows."""
+    exact_output_shapes: bool = True
+    """False lets an output come back in another shape than the declared one, with the same rows."""
 
 
 class BaseWorker:

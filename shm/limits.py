@@ -18,3 +18,5 @@ MAX_STREAMS = 256
 """These four are for each worker instance."""
 MAX_MERGED_BYTES = 1 << 20
 """Merging into a batch costs a copy, so a larger request runs alone."""
+ANY_ROWS = 2**31 - 1
+"""The `max_batch_size` of a model that takes any number of rows. See `model_config.usual_rows`."""

@@ -16,6 +16,7 @@ from amdinfer_client._stage.slots import Slot
 from shm.limits import INLINE_BYTES
 from shm.memory import host
 from shm.tensors.dtypes import TRITON_NAMES
+from shm.tensors.model_config import usual_rows
 
 Piece = dict[str, Any]
 
@@ -47,7 +48,7 @@ def split(given: Any, signature: Signature, names: Mapping[str, str], batch_size
             raise errors.RequestRejectedError(f"input_names gives two of {list(given)} the same name")
         given = renamed
     arrays = as_arrays(given, signature)
-    limit = batch_size or signature.max_batch_size
+    limit = batch_size or usual_rows(signature.config)
     longest = 0
     for name, array in arrays.items():
         # The producer may fill this array again while the request is still on its way.

@@ -57,7 +57,9 @@ def model_text(model: dict[str, Any]) -> str:
         facts.append(f"then {model['next']}")
     if model["instances"] > 1:
         facts.append(f"{model['instances']} instances")
-    if model["max_batch_size"]:
+    if model["max_batch_size"] == 2**31 - 1:  # shm.limits.ANY_ROWS, whose import would load NumPy.
+        facts.append("batches of any size")
+    elif model["max_batch_size"]:
         facts.append(f"batches of up to {model['max_batch_size']}")
     if model["streaming"]:
         facts.append("streaming")

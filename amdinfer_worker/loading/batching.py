@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from amdinfer_worker import Settings
+from collections.abc import Callable
+
+import numpy as np
+
+from amdinfer_worker import Arrays, Inputs, Settings
 from amdinfer_worker.loading.parameters import bounded
 
 MAX_BATCH_SIZE = 65536
@@ -22,3 +26,22 @@ def requested_batch_size(settings: Settings) -> int:
 def batch_delay(settings: Settings) -> float:
     """The seconds to wait for a fuller batch. amdinfer's default, 100 ms, would only slow a lone caller."""
     return bounded(settings, "timeout", 0, 0, MAX_TIMEOUT_MS) / 1000
+
+
+def in_parts(run: Callable[[Inputs, Arrays], Arrays], inputs: Inputs, out: Arrays, rows: int) -> Arrays:
+    """Run a large batch `rows` at a time, as a model may need far more memory than its inputs take."""
+    parts = []
+    is_filled = dict.fromkeys(out, True)
+    for start in range(0, len(next(iter(inputs.values()))), rows):
+        given, room = ({name: a[start : start + rows] for name, a in each.items()} for each in (inputs, out))
+        parts.append(part := run(Inputs(given), room))
+        for name, array in room.items():
+            if part[name].shape != array.shape:
+                is_filled[name] = False
+            elif part[name] is not array:
+                array[...] = part[name]
+    # NumPy hands the joining of CuPy's arrays to CuPy.
+    return {
+        name: out[name] if is_filled.get(name) else np.concatenate([part[name] for part in parts])
+        for name in parts[0]
+    }

@@ -35,7 +35,7 @@ class AcceleratorWorker(Worker):
 
     @classmethod
     def declare(cls, settings: Settings) -> Declaration:
-        model = read_model(cls._onnx_file(settings))
+        model = read_model(cls._onnx_file(settings), settings.outputs)
         asked = requested_batch_size(settings)
         signature = read_signature(model, settings, batched=asked > 0)
         if rows := _fixed_rows(model):
@@ -50,7 +50,7 @@ class AcceleratorWorker(Worker):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        model = read_model(self._onnx_file(settings))
+        model = read_model(self._onnx_file(settings), settings.outputs)
         provider = self._choose_provider()
         options = self.provider_options() if provider == self.provider else {}
         self._session = Session(model, settings, provider, provider_options=options, advice=_ADVICE)

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from amdinfer_worker import WorkerError
+from amdinfer_worker import Tensor, WorkerError
 from model_runtime import ModelFileError
-from model_runtime._core.onnx_file import read_declared
+from model_runtime._core.onnx_file import NotATensorError, read_data_files
 from model_runtime.popef import Model
 
 
-def read_model(path: Path) -> Model:
-    """A link's external data may lie beside the link or beside its target."""
+def read_model(path: Path, wanted: Sequence[Tensor] = ()) -> Model:
+    """`wanted` are the outputs that a config lists; any that it leaves out need not be tensors."""
     try:
         data_files(path)
-        return Model(path)
+        try:
+            return Model(path)
+        except NotATensorError:
+            from amdinfer_worker.onnx_serving.tensor_outputs import with_tensor_outputs
+
+            return Model(with_tensor_outputs(path, [tensor.name for tensor in wanted]))
     except ModelFileError as error:
-        if path.is_symlink():
-            return read_model(path.resolve())
-        raise WorkerError(str(error)) from None
+        if path.is_symlink():  # Its external data may lie beside the link or beside its target.
+            return read_model(path.resolve(), wanted)
+        advice = ", or list the other outputs in the config" if isinstance(error, NotATensorError) else ""
+        raise WorkerError(f"{error}{advice}") from None
 
 
 def data_files(path: Path) -> list[str]:
     """The names of the files that hold a model's external data, relative to its folder."""
     try:
-        names = sorted(read_declared(path).data_files)
+        names = sorted(read_data_files(path))
     except ModelFileError as error:
         raise WorkerError(str(error)) from None
     # Older releases of ONNX Runtime read whatever file a model names.

@@ -25,8 +25,8 @@ class Operators:
     """Whether an output's axis could follow an input's in a trial, and not for other sizes or values."""
 
 
-def read_operators(path: Path) -> Operators:
-    graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+def read_operators(source: Path | bytes) -> Operators:
+    graph = onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes()).graph
     value_dependent = any(node.op_type in _VALUE_DEPENDENT for node in _fed_nodes(graph, by_shapes=True))
     constants = _small_constants(graph)
     fed = list(_fed_nodes(graph, by_shapes=False))

@@ -91,9 +91,11 @@ class Session:
         try:
             try:
                 return self._runner.executeInto(inputs, out)
-            except InvalidTensorError:
-                # Nothing has run. A file may misstate an output's shape, and the runner holds `out` to it.
-                return self._runner.executeInto(inputs, None)
+            except (InvalidTensorError, ExecutionError) as error:
+                if not out or isinstance(error, DeviceFaultError):
+                    raise
+            # A file may misstate an output's shape, and then its result does not fit in `out`.
+            return self._runner.executeInto(inputs, None)
         except DeviceFaultError as error:
             raise WorkerError(str(error)) from None
         except (ExecutionError, InvalidTensorError) as error:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from amdinfer_worker import Settings, Tensor, WorkerError
 from amdinfer_worker.onnx_serving.trial import Findings, try_model
@@ -60,7 +59,6 @@ def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signat
     if batched:
         open_questions.discard(BATCH)
     if open_questions or any(spec.shape is None for spec in results):
-        assert isinstance(model.source, Path)
         wanted = [spec.name for spec in results]
         findings = try_model(model.source, inputs, wanted, BATCH if rows_vary else None)
     if optional:  # The trial has not seen what other values of theirs would do.
@@ -69,7 +67,17 @@ def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signat
     outputs = [_checked_output(spec, names, findings, is_batch) for spec in results]
     has_batch_axis = rows_vary and all(tensor.shape[:1] == (BATCH,) for tensor in outputs)
     inputs = [*_only_useful_names(inputs, outputs), *optional]
-    return Signature(inputs, outputs, has_batch_axis, findings.independent_rows)
+    return Signature(
+        _without_zeros(inputs), _without_zeros(outputs), has_batch_axis, findings.independent_rows
+    )
+
+
+def _without_zeros(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A Triton config has no axis of size 0. ONNX Runtime itself refuses an input with another size."""
+    return [
+        Tensor(tensor.name, tensor.dtype, [axis or -1 for axis in tensor.shape], optional=tensor.optional)
+        for tensor in tensors
+    ]
 
 
 def _varies(axis: Axis) -> bool:

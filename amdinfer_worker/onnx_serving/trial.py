@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime
 
 from amdinfer_worker import Tensor
+from amdinfer_worker.loading.cores import usable_cores
 from amdinfer_worker.onnx_serving.model_reader import data_files
 from amdinfer_worker.onnx_serving.operators import Operators, read_operators
 
@@ -44,20 +45,20 @@ class Findings:
 
 
 def try_model(
-    path: Path, inputs: Sequence[Tensor], outputs: Sequence[str], batch_axis: str | None
+    source: Path | bytes, inputs: Sequence[Tensor], outputs: Sequence[str], batch_axis: str | None
 ) -> Findings:
     """Every input axis that varies must have a name."""
-    files = [path, *(path.parent / name for name in data_files(path))]
-    if sum(file.stat().st_size for file in files if file.is_file()) > MAX_MODEL_BYTES:
+    if _size(source) > MAX_MODEL_BYTES:
         return Findings()
-    operators = read_operators(path)
+    operators = read_operators(source)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
+    options.intra_op_num_threads = usable_cores()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # ONNX Runtime's errors share no base class. A model that is really broken says so when it is loaded.
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     except Exception:
         return Findings()
     for first, step in _SIZE_STEPS:
@@ -66,6 +67,13 @@ def try_model(
         except Exception:
             continue
     return Findings()
+
+
+def _size(source: Path | bytes) -> int:
+    if isinstance(source, bytes):
+        return len(source)
+    files = [source, *(source.parent / name for name in data_files(source))]
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 class _Trial:

@@ -67,7 +67,7 @@ class Engine:
             parameters = job.inputs.parameters
             kind = kind_of(job), repr(parameters) if parameters else ""
             group, filled = filling.get(kind, (None, 0))
-            if group is None or filled + rows > self.contract.max_batch_size:
+            if group is None or filled + rows > (self.contract.usual_rows or self.contract.max_batch_size):
                 group, filled = [], 0
                 groups.append(group)
             group.append(job)

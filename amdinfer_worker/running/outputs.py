@@ -9,7 +9,7 @@ from amdinfer_worker.errors import WorkerError
 from amdinfer_worker.running.placement import Placement
 from shm.tensors import strings
 from shm.tensors.contract import Plan
-from shm.tensors.spec import describe, mismatch
+from shm.tensors.spec import Tensor, describe, mismatch
 
 
 def checked_outputs(outputs: Any, plan: Plan, placement: Placement) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def checked_outputs(outputs: Any, plan: Plan, placement: Placement) -> dict[str,
         if tensor is None or array.dtype != tensor.dtype or array.shape != tensor.shape:
             if tensor and {array.shape, tensor.shape} == {(), (1,)}:
                 array = array.reshape(tensor.shape)
-            if tensor is None or not tensor.accepts(array.dtype, array.shape):
+            if tensor is None or not _will_do(array, tensor, plan):
                 problem = mismatch(list(declared.values()), name, array.dtype, array.shape)
                 raise WorkerError(f"the worker's output {problem}")
         checked[name] = array
@@ -42,3 +42,9 @@ def _as_bytes(name: str, value: Any) -> Any:
         return strings.as_bytes(value)
     except (TypeError, ValueError) as error:  # Such as the None that an unfilled `out` holds.
         raise WorkerError(f"the worker's output '{name}' is BYTES, and {error}") from None
+
+
+def _will_do(array: Any, tensor: Tensor, plan: Plan) -> bool:
+    if plan.exact_output_shapes:
+        return tensor.accepts(array.dtype, array.shape)
+    return bool(array.dtype == tensor.dtype and (plan.rows is None or array.shape[:1] == (plan.rows,)))

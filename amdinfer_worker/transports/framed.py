@@ -99,6 +99,8 @@ class FrameJob(Job):
         """Put into the offered block the outputs that belong there, and return their regions and offsets."""
         placed, places, copies = offer.placed, {}, []
         for name, array in outputs.items():
+            if name in placed and placed[name][0].shape != array.shape:
+                del placed[name]  # Its declared shape was only a claim.
             if name in placed or offer.place(name, array.dtype, array.shape, array.nbytes) is not None:
                 target, offset = placed[name]
                 places[name] = offer.number, offset

@@ -55,7 +55,8 @@ class LaneServer:
         self._ledger = ledger
         self._reader = reader
         self._links = links
-        self._depth = max(engine.contract.max_batch_size, _UPLOADS_AHEAD if engine.placement.on_device else 1)
+        rows = engine.contract.usual_rows or engine.contract.max_batch_size
+        self._depth = max(rows, _UPLOADS_AHEAD if engine.placement.on_device else 1)
         self._lanes: dict[int, _Lane] = {}
         self._due: dict[_Lane, None] = {}
         self._parked: list[_Lane] = []

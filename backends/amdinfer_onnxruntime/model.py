@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from amdinfer_worker import Arrays, Declaration, Inputs, Settings, Worker, WorkerError, triton_model
-from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
+from amdinfer_worker.loading.batching import batch_delay, in_parts, requested_batch_size
 from amdinfer_worker.loading.extras import installed
 from amdinfer_worker.loading.files import model_file
 from amdinfer_worker.onnx_serving.model_reader import read_model
 from amdinfer_worker.onnx_serving.session import Session
 from amdinfer_worker.onnx_serving.signature import read_signature
+from shm.limits import ANY_ROWS
+from shm.tensors.model_config import usual_rows
 
 
 class OnnxWorker(Worker):
     @classmethod
     def declare(cls, settings: Settings) -> Declaration:
-        model = read_model(model_file(settings, ".onnx"))
+        model = read_model(model_file(settings, ".onnx"), settings.outputs)
         rows = requested_batch_size(settings)
         signature = read_signature(model, settings, batched=rows > 0)
         if rows and not signature.has_batch_axis:
@@ -25,24 +27,30 @@ class OnnxWorker(Worker):
             )
         # Tensors in a config with no batch size mean no batching. A lone axis is a length, not a batch.
         left_to_us = not (rows or settings.inputs or settings.outputs) and settings.flag("batching", True)
-        if (
-            left_to_us
-            and signature.independent_rows
-            and any(len(each.shape) > 1 for each in signature.inputs)
-        ):
-            rows = signature.natural_batch_size()
-        return Declaration(signature.inputs, signature.outputs, rows, batch_delay(settings))
+        has_rows = any(len(each.shape) > 1 for each in signature.inputs)
+        is_guess = left_to_us and signature.independent_rows and has_rows
+        return Declaration(
+            signature.inputs,
+            signature.outputs,
+            signature.natural_batch_size() if is_guess else rows,
+            batch_delay(settings),
+            takes_more_rows=is_guess,
+            exact_output_shapes=False,
+        )
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        model = read_model(model_file(settings, ".onnx"))
+        model = read_model(model_file(settings, ".onnx"), settings.outputs)
         self._session = Session(model, settings, settings.text("provider", "").strip())
         # Without CuPy the arrays stay on the host, and ONNX Runtime moves them.
         self.device = self._session.device if installed("cupy") else "cpu"
         self._outputs = [tensor.name for tensor in settings.outputs or model.outputs]
         self._as_they_are = self.device == "cpu" and len(self._outputs) == len(model.outputs)
+        self._usual_rows = usual_rows(settings.config) if settings.max_batch_size == ANY_ROWS else 0
 
     def run(self, inputs: Inputs, out: Arrays) -> Arrays:
+        if self._usual_rows and len(next(iter(inputs.values()))) > self._usual_rows:
+            return in_parts(self.run, inputs, out, self._usual_rows)
         results = self._session.run_declared(inputs, out)
         if self._as_they_are:
             return results

@@ -6,6 +6,7 @@ names and shapes. So this walks the few protobuf fields that matter; the numbers
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from collections.abc import Iterator
@@ -49,6 +50,10 @@ class Declared:
     """Inputs for which the file holds a value that a caller may replace."""
     outputs: tuple[TensorSpec, ...]
     data_files: frozenset[str]
+
+
+class NotATensorError(ModelFileError):
+    """An input or output is a sequence or a map, or has a packed element type."""
 
 
 class _Undeclared(Exception):
@@ -105,15 +110,27 @@ class _Message:
 
 
 def read_declared(source: Path | bytes) -> Declared:
-    label = "the model" if isinstance(source, bytes) else f"'{source}'"
-    try:
-        try:
-            declared = _read(source)
+    with _explaining(source):
+        with contextlib.suppress(_Undeclared), _content(source) as data:
+            declared = _parse(data)
             if all(output.shape is not None for output in declared.outputs):
                 return declared
-        except _Undeclared:
-            pass
         return _parse(_with_inferred_shapes(source))
+
+
+def read_data_files(path: Path) -> frozenset[str]:
+    """The external data files that a model names, whatever its inputs and outputs are."""
+    with _explaining(path), _content(path) as data:
+        return frozenset(_data_files(_Message(data, 0, len(data))))
+
+
+@contextlib.contextmanager
+def _explaining(source: Path | bytes) -> Iterator[None]:
+    label = "the model" if isinstance(source, bytes) else f"'{source}'"
+    try:
+        yield
+    except ModelFileError:
+        raise
     except OSError as error:
         advice = f". {_POPEF_ADVICE}" if label.lower().endswith(".popef'") else ""
         raise ModelFileError(f"cannot read {label}: {error.strerror}{advice}") from error
@@ -136,11 +153,13 @@ def _advice(source: Path | bytes) -> str:
     return "It is cut short or in another format (PopEF and .ort files cannot be used): pass a .onnx file"
 
 
-def _read(source: Path | bytes) -> Declared:
+@contextlib.contextmanager
+def _content(source: Path | bytes) -> Iterator[bytes | mmap.mmap]:
     if isinstance(source, bytes):
-        return _parse(source)
+        yield source
+        return
     with source.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return _parse(data)
+        yield data
 
 
 def _with_inferred_shapes(source: Path | bytes) -> bytes:
@@ -196,7 +215,7 @@ def _data_files(message: _Message, kind: str = "model") -> Iterator[str]:
 def _spec(value: _Message) -> TensorSpec:
     name, kind = value.text(_VALUE_NAME), value.child(_VALUE_TYPE)
     if kind and any(kind.child(field) for field in _TYPES_NOT_TENSORS):
-        raise ModelFileError(
+        raise NotATensorError(
             f"'{name}' is a sequence, map, optional or sparse value, and only dense tensors can be passed. "
             "Export the model with tensors (for scikit-learn, options={'zipmap': False})"
         )
@@ -207,7 +226,7 @@ def _spec(value: _Message) -> TensorSpec:
     try:
         data_type = DataType(code)
     except ValueError:
-        raise ModelFileError(
+        raise NotATensorError(
             f"'{name}' has ONNX element type {code}, which cannot be passed; add a Cast to the model"
         ) from None
     return TensorSpec(name, data_type, _axes(tensor.child(_TYPE_SHAPE)))

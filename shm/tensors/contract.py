@@ -44,6 +44,7 @@ class Plan:
     row_shapes: frozenset[tuple[str, tuple[int, ...]]]
     """The inputs without their first axis. Only requests that agree on these can be merged."""
     gives_strings: bool
+    exact_output_shapes: bool
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Contract:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     max_batch_size: int = 0
+    usual_rows: int = field(default=0, kw_only=True)
+    """If set, the most rows to merge, though one request may have more."""
+    exact_output_shapes: bool = field(default=True, kw_only=True)
     _plans: dict[tuple[Given, ...], Plan] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def plan_for(self, arrays: Mapping[str, Any]) -> Plan:
@@ -101,7 +105,15 @@ class Contract:
         output_bytes = sum(output.nbytes for output in known)
         gives_strings = any(tensor.dtype.hasobject for tensor in self.outputs)
         return Plan(
-            rows, input_bytes, output_bytes, reshapes, outputs, known, frozenset(row_shapes), gives_strings
+            rows,
+            input_bytes,
+            output_bytes,
+            reshapes,
+            outputs,
+            known,
+            frozenset(row_shapes),
+            gives_strings,
+            self.exact_output_shapes,
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shm.limits import ANY_ROWS
 from shm.protocol.reserved import HIDDEN_TENSORS
 from shm.tensors import dtypes
 from shm.tensors.spec import Tensor
@@ -30,6 +31,13 @@ def config_tensors(
         shape = [*batch, *map(int, dims)]
         tensors.append(Tensor(entry["name"], _dtype(entry), shape, optional=entry.get("optional", False)))
     return tuple(tensors)
+
+
+def usual_rows(config: Mapping[str, Any]) -> int:
+    """The most rows to merge into one call, or to cut a long input into. 0 if the model does not batch."""
+    limit = int(config.get("max_batch_size", 0))
+    preferred = config.get("dynamic_batching", {}).get("preferred_batch_size")
+    return max(map(int, preferred)) if preferred and limit == ANY_ROWS else limit
 
 
 def instance_count(config: Mapping[str, Any]) -> int:

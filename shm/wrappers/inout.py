@@ -58,7 +58,7 @@ class TritonInOut:
 def row_limit(info: ModelInfo, model_name: str, requested: int | None) -> int:
     """The most rows in one request, or 0 for no limit."""
     if requested is None:
-        return info.max_batch_size
+        return info.usual_rows
     if requested < 1 or 0 < info.max_batch_size < requested:
         allowed = f"from 1 to {info.max_batch_size}" if info.max_batch_size else "at least 1"
         raise ValueError(f"max_batch_size must be {allowed} for '{model_name}', not {requested}")

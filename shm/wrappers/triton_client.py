@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shm.tensors.model_config import usual_rows
 from shm.wrappers.buffer import Buffer
 
 CONTROL_TIMEOUT = 60.0
@@ -27,6 +28,7 @@ class ModelInfo:
     inputs: tuple[DeclaredTensor, ...]
     outputs: tuple[DeclaredTensor, ...]
     max_batch_size: int
+    usual_rows: int
 
 
 class TritonClient:
@@ -54,7 +56,7 @@ class TritonClient:
         config = config["config"] if self._is_grpc else config
         # gRPC's JSON leaves out every field that is zero or empty.
         inputs, outputs = (_declared(metadata.get(side, ())) for side in ("inputs", "outputs"))
-        return ModelInfo(inputs, outputs, int(config.get("max_batch_size", 0)))
+        return ModelInfo(inputs, outputs, int(config.get("max_batch_size", 0)), usual_rows(config))
 
     def output_shape(self, result: Any, name: str) -> tuple[int, ...] | None:
         output = result.get_output(name)
