@@ -79,6 +79,6 @@ class Existing:
         """Triton's rule, when the config does not say: by the name of a file."""
         if named := self.config.get("backend") or self.config.get("platform"):
             return str(named)
-        by_suffix = {".onnx": ONNX, ".pt": TORCH, ".py": PYTHON}
+        by_suffix = {".onnx": ONNX, ".pt": TORCH, ".pt2": TORCH, ".py": PYTHON}
         files = (file for version in self.versions for file in self.folder.glob(f"{version}/model.*"))
         return next((by_suffix.get(file.suffix, file.suffix[1:]) for file in files), None)

@@ -17,15 +17,16 @@ from amdinfer_server.adding import hub, python_worker, torchscript
 from amdinfer_server.adding.config import config_text, with_notes
 from amdinfer_server.adding.draft import draft_folder, model_at
 from amdinfer_server.adding.existing import ONNX, PYTHON, TORCH, Existing
-from amdinfer_server.adding.files import copy_files, is_torchscript, onnx_files
+from amdinfer_server.adding.files import copy_files, is_torch, onnx_class_names, onnx_files
 from amdinfer_server.bundled import blaming, bundled_worker
-from amdinfer_server.errors import InvalidRequest, NotFound
+from amdinfer_server.errors import InvalidRequest, NotFound, require_extra
 from amdinfer_server.inputs import hints
 from amdinfer_server.inputs.labels import class_count, read_labels
 from amdinfer_server.progress import waiting
 from amdinfer_server.repository.folders import CONFIG
 from amdinfer_server.repository.names import check_name, is_valid_name, parameter_texts
 from amdinfer_worker.config import contract_from, settings_from
+from amdinfer_worker.frameworks.torch_export import is_exported
 from shm.tensors.contract import Contract
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ def add_model(source: str, repository: Path, wishes: Wishes) -> Added:
         wishes = replace(wishes, pixels=wishes.pixels or download.pixels)
     with blaming(source):
         backend, files = _kind_and_files(file, repository, wishes)
+        known_labels = known_labels or (onnx_class_names(file) if backend == ONNX else ())
         # The version's number is settled under the repository's lock.
         with draft_folder(folder, wishes.replace) as draft:
             if not wishes.replace and (model := model_at(folder)):
@@ -152,10 +154,14 @@ def _name(chosen: str | None, natural: str) -> str:
 def _kind_and_files(file: Path, repository: Path, wishes: Wishes) -> tuple[str, dict[str, Path]]:
     """The backend, and the files by their names in the version folder."""
     is_worker = python_worker.is_worker(file)
-    if not is_worker and is_torchscript(file):
+    is_pytorch = not is_worker and is_torch(file)
+    if is_pytorch and not is_exported(file):
         return TORCH, {"model.pt": file}
     if wishes.inputs:
         raise InvalidRequest("only TorchScript needs to be told its inputs; leave --input out")
+    if is_pytorch:
+        require_extra("torch", "a PyTorch model", "torch")
+        return TORCH, {"model.pt2": file}
     # Named, the ONNX backend is ours also on a Triton that has NVIDIA's, which would copy every tensor.
     return (PYTHON, python_worker.worker_files(file, repository)) if is_worker else (ONNX, onnx_files(file))
 
@@ -164,7 +170,7 @@ def _new_config(backend: str, file: Path, wishes: Wishes) -> dict[str, Any]:
     config: dict[str, Any] = {"backend": backend}
     if wishes.batch_size:
         config["max_batch_size"] = wishes.batch_size
-    if backend == TORCH:
+    if backend == TORCH and not is_exported(file):
         with waiting("finding the model's outputs"):
             config |= torchscript.tensors(file, wishes.inputs, batched=bool(wishes.batch_size))
     return {**config, "parameters": {key: {"string_value": text} for key, text in wishes.parameters.items()}}
@@ -181,7 +187,7 @@ def _try(backend: str, config: dict[str, Any], version: Path, opening: bool) -> 
         contract = contract_from(worker_class.declare(settings), settings)
         if opening:
             with closing(worker_class(settings)) as worker:
-                if backend == TORCH and version.name != "1":
+                if backend == TORCH and version.name != "1" and settings.inputs:
                     torchscript.check_runs(worker, contract)
         return contract
 

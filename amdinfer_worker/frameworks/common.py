@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,12 @@ def declare_tensors(settings: Settings, *, channels_first: bool) -> Declaration:
         requested_batch_size(settings) or 1,
         batch_delay(settings),
     )
+
+
+def numbered_places(names: Sequence[str]) -> Sequence[int]:
+    """The numbers of names like OUTPUT__1, if all are such, and else their order."""
+    numbers = [re.fullmatch(r".*?__([0-9]{1,4})", name) for name in names]
+    return [int(number[1]) for number in numbers if number] if all(numbers) else range(len(names))
 
 
 def blank_inputs(declaration: Declaration, rows: int = 1) -> Arrays | None:

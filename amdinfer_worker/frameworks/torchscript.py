@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from amdinfer_worker import WorkerError
+from amdinfer_worker import Declaration, WorkerError
+from amdinfer_worker.frameworks.common import numbered_places
+from amdinfer_worker.frameworks.torch_tensors import is_text
 from amdinfer_worker.loading.extras import require
 
 _log = logging.getLogger(__name__)
@@ -43,8 +45,11 @@ class Script:
     in order. If it takes one dict, they go into that.
     """
 
-    def __init__(self, module: Any, names: Sequence[str]) -> None:
-        self._module, self._names = module, names
+    def __init__(self, module: Any, declaration: Declaration) -> None:
+        self._module = module
+        self._names = names = [tensor.name for tensor in declaration.inputs]
+        self._outputs = [tensor.name for tensor in declaration.outputs]
+        self._output_places = numbered_places(self._outputs)
         self.inlined_graph = graph = module.inlined_graph
         _self, *arguments = module.forward.schema.arguments
         _self, *values = graph.inputs()
@@ -60,10 +65,21 @@ class Script:
         )
         """The inputs that `forward` may change in place, as `x -= mean` does."""
 
-    def __call__(self, *tensors: Any) -> Any:
+    def __call__(self, *tensors: Any) -> list[Any]:
         keys = self._names if self._takes_dict else self._keywords
         given = {key: tensor for key, tensor in zip(keys, tensors, strict=True) if tensor is not None}
-        return self._module(given) if self._takes_dict else self._module(**given)
+        return self._declared(self._module(given) if self._takes_dict else self._module(**given))
+
+    def _declared(self, result: Any) -> list[Any]:
+        """The declared outputs: a dict's by name if it has them, and else by their numbers or in order."""
+        if isinstance(result, dict):
+            if result.keys() >= {*self._outputs}:
+                return [result[name] for name in self._outputs]
+            result = [*result.values()]
+        values = result if isinstance(result, list | tuple) and not is_text(result) else [result]
+        if max(self._output_places) >= len(values):
+            raise WorkerError(f"the model gave {len(values)} outputs, which is too few for {self._outputs}")
+        return [values[place] for place in self._output_places]
 
 
 def _input_places(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[int]:
@@ -77,12 +93,6 @@ def _input_places(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[in
             "list one for each argument, by its name or as NAME__NUMBER counting from 0"
         )
     return places
-
-
-def numbered_places(names: Sequence[str]) -> Sequence[int]:
-    """The numbers of names like OUTPUT__1, if all are such, and else their order."""
-    numbers = [re.fullmatch(r".*?__([0-9]{1,4})", name) for name in names]
-    return [int(number[1]) for number in numbers if number] if all(numbers) else range(len(names))
 
 
 def compile_with_zentorch(module: Any, arguments: Sequence[Any]) -> Any:

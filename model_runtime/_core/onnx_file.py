@@ -121,7 +121,10 @@ def read_declared(source: Path | bytes) -> Declared:
 def read_data_files(path: Path) -> frozenset[str]:
     """The external data files that a model names, whatever its inputs and outputs are."""
     with _explaining(path), _content(path) as data:
-        return frozenset(_data_files(_Message(data, 0, len(data))))
+        model = _Message(data, 0, len(data))
+        if model.number(_MODEL_IR_VERSION) is None:
+            raise ValueError("no model")
+        return frozenset(_data_files(model))
 
 
 @contextlib.contextmanager

@@ -120,6 +120,16 @@ def test_an_output_that_cannot_travel_may_be_left_out_of_the_config(tmp_path):
     assert {name: array.tolist() for name, array in run(worker, x=X[0]).items()} == {"y": [0, -1, -2, -3]}
 
 
+def test_a_sequence_is_refused_by_name_unless_the_config_leaves_it_out(tmp_path):
+    write_onnx(
+        tmp_path, "(float[n] x) => (seq(float[n]) s, float[n] y) { s = SequenceConstruct(x) y = Neg(x) }"
+    )
+    with pytest.raises(WorkerError, match=r"'s' is a sequence.*list the other outputs"):
+        OnnxWorker.declare(settings(tmp_path))
+    worker = OnnxWorker(Settings(directory=tmp_path, outputs=(Tensor("y", np.float32, [-1]),)))
+    assert run(worker, x=X[0])["y"].tolist() == [0, -1, -2, -3]
+
+
 ODD_BYTES = st.lists(st.sampled_from([b"", b"\0", b"\xff", b"\xc3", "é".encode(), "\U0010fe80".encode()]))
 
 

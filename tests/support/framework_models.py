@@ -67,3 +67,29 @@ def tensorflow_saved_model(folder):
     }
     tf.saved_model.save(module, str(folder), signatures)
     (folder / "words.txt").unlink()
+
+
+def scorer_model():
+    """Token ids `[rows, tokens]` and a `gain` for each row, to `vectors` and a `score`."""
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding.from_pretrained(torch.arange(40.0).reshape(10, 4).sin())
+
+        def forward(self, ids, *, gain):
+            vectors = self.table(ids)
+            return {"vectors": vectors, "score": vectors.sum((1, 2)) * gain}
+
+    return Model()
+
+
+def export_scorer(path):
+    import torch
+
+    rows, tokens = torch.export.Dim("rows", max=64), torch.export.Dim("tokens")
+    example = (torch.ones(2, 5, dtype=torch.long),), {"gain": torch.ones(2)}
+    axes = {"ids": {0: rows, 1: tokens}, "gain": {0: rows}}
+    torch.export.save(torch.export.export(scorer_model(), *example, dynamic_shapes=axes), path)
+    return path

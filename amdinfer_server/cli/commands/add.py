@@ -19,6 +19,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "whole or not at all. No server needs to be running.",
         [
             "digits.onnx --labels digits.txt --pixels unit",
+            "net.pt2",
             "net.pt --input N,3,224,224 --batch-size 32",
             "digits-retrained.onnx --name digits",
             "my_worker.py",
