@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import shutil
 import zipfile
 from collections.abc import Mapping
@@ -65,9 +64,10 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 def onnx_class_names(file: Path) -> list[str]:
     """Those that a classifier from scikit-learn or a boosted-tree library carries."""
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if content.find(b"classlabels_") < 0:  # Spares other models a parse that holds their weights twice.
-            return []
-    from amdinfer_worker.onnx_serving.tensor_outputs import class_labels
+    from amdinfer_worker.onnx_serving.model_reader import mentions
+
+    if not mentions(file, b"classlabels_"):
+        return []
+    from amdinfer_worker.onnx_serving.exported_pipelines import class_labels
 
     return class_labels(file)

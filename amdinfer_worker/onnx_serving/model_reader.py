@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,12 +17,15 @@ def read_model(path: Path, wanted: Sequence[Tensor] = ()) -> Model:
     """`wanted` are the outputs that a config lists; any that it leaves out need not be tensors."""
     try:
         data_files(path)
-        try:
-            return Model(path)
-        except NotATensorError:
-            from amdinfer_worker.onnx_serving.tensor_outputs import with_tensor_outputs
+        with contextlib.suppress(NotATensorError):
+            model = Model(path)
+            if not (
+                any(spec.dtype.hasobject for spec in model.inputs) and mentions(path, b"StringNormalizer")
+            ):
+                return model
+        from amdinfer_worker.onnx_serving.exported_pipelines import servable
 
-            return Model(with_tensor_outputs(path, [tensor.name for tensor in wanted]))
+        return Model(servable(path, [tensor.name for tensor in wanted]))
     except ModelFileError as error:
         if path.is_symlink():  # Its external data may lie beside the link or beside its target.
             return read_model(path.resolve(), wanted)
@@ -41,3 +46,9 @@ def data_files(path: Path) -> list[str]:
                 f"{path.name} keeps weights outside its folder, in {name!r}; save them beside it"
             )
     return names
+
+
+def mentions(path: Path, word: bytes) -> bool:
+    """Spares most models a parse that holds their weights twice."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(word) >= 0

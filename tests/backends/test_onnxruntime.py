@@ -154,6 +154,11 @@ def test_bfloat16_works_but_not_beside_strings(tmp_path):
         worker_for(tmp_path, "(bfloat16[n] x, string[n] s) => (string[n] y) { y = Identity(s) }")
 
 
+def test_a_text_pipeline_needs_no_locale_installed(tmp_path):
+    graph = '(string[n] x) => (string[n] y) { y = StringNormalizer<case_change_action = "LOWER">(x) }'
+    assert run(worker_for(tmp_path, graph), x=np.array(["ÉTÉ".encode()], object))["y"][0].decode() == "été"
+
+
 def test_the_model_sees_text_and_not_its_bytes_spelled_out(tmp_path):
     worker = worker_for(tmp_path, "(string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }")
     assert run(worker, x=np.array([b"1.5", b"-2"], object))["y"].tolist() == [1.5, -2]

@@ -1,7 +1,8 @@
-"""Rewrites, in memory, a model whose outputs are not all tensors."""
+"""Rewrites, in memory, the parts of a scikit-learn or boosted-tree export that could not be served."""
 
 from __future__ import annotations
 
+import locale
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from onnx import helper
 from model_runtime import ModelFileError
 
 
-def with_tensor_outputs(path: Path, wanted: Sequence[str]) -> bytes:
+def servable(path: Path, wanted: Sequence[str]) -> bytes:
     """Drop the outputs that are not `wanted`, if any are, and give a classifier's scores as a matrix."""
     try:
         model = onnx.load(path, format="protobuf")
         _undo_zip_maps(model.graph)
+        _replace_absent_locale(model.graph)
         if not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
             model.opset_import.add(domain="", version=13)  # For Identity.
         outputs = model.graph.output
@@ -47,6 +49,21 @@ def _undo_zip_maps(graph: onnx.GraphProto) -> None:
                 if value.name in names:
                     value.type.CopyFrom(matrix)
             node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
+
+
+def _replace_absent_locale(graph: onnx.GraphProto) -> None:
+    """A text pipeline changes case in en_US.UTF-8 unless told otherwise. Containers often lack it."""
+    before = locale.setlocale(locale.LC_COLLATE)
+    try:
+        locale.setlocale(locale.LC_COLLATE, "en_US.UTF-8")
+    except locale.Error:
+        for node in graph.node:
+            if node.op_type == "StringNormalizer" and not any(
+                each.name == "locale" for each in node.attribute
+            ):
+                node.attribute.append(helper.make_attribute("locale", "C.UTF-8"))
+    finally:
+        locale.setlocale(locale.LC_COLLATE, before)
 
 
 def _copies(graph: onnx.GraphProto, name: str) -> set[str]:
