@@ -15,7 +15,6 @@ from amdinfer_worker.frameworks.common import numbered_places
 from amdinfer_worker.loading.batching import batch_delay, requested_batch_size
 from amdinfer_worker.loading.extras import require
 from shm.tensors import dtypes
-from shm.tensors.spec import describe
 
 _MARKS = ("archive_format", "serialized_exported_program.json")
 _WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
@@ -57,12 +56,13 @@ class Exported:
             raise WorkerError(
                 f"the config must list all of {[t.name for t in self._inputs.values()]}, or none"
             )
-        if rows := requested_batch_size(settings):
-            first, *others = {tensor.shape[:1] for tensor in (*inputs, *outputs)}
-            if others or not first or self._most_rows.get(str(first[0]), 0) < rows:
+        rows = requested_batch_size(settings)
+        # Dim.AUTO gives each input an axis of its own, so a batch size is taken as word that they agree.
+        for tensor in (*inputs, *outputs) if rows else ():
+            if not tensor.shape or self._most_rows.get(str(tensor.shape[0]), 0) < rows:
                 raise WorkerError(
-                    f"batches of {rows} rows need one first axis in every tensor, exported as a "
-                    f"torch.export.Dim that allows so many; the model has {describe(inputs + outputs)}"
+                    f"batches of {rows} rows need every tensor's first axis exported as a "
+                    f"torch.export.Dim that allows so many, but there is {tensor}"
                 )
         return Declaration(inputs, outputs, rows, batch_delay(settings))
 

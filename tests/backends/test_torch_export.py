@@ -57,6 +57,16 @@ def test_a_batch_size_must_be_one_that_the_export_allows(scorer):
         PyTorchWorker.declare(settings(scorer, batch_size=65))
 
 
+def test_axes_that_the_export_found_by_itself_can_be_a_batch(tmp_path):
+    auto, example = {0: torch.export.Dim.AUTO}, (torch.ones(2, 3), torch.ones(2, 3))
+    program = torch.export.export(torch.nn.PairwiseDistance(), example, dynamic_shapes=(auto, auto))
+    torch.export.save(program, tmp_path / "model.pt2")
+    worker = PyTorchWorker(settings(tmp_path, batch_size=8))
+    assert run(worker, x1=np.float32([[3, 4, 0]]), x2=np.float32([[0, 0, 0]]))["output"].round(
+        3
+    ).tolist() == [5]
+
+
 def test_a_config_may_use_tritons_names(scorer):
     inputs = (Tensor("INPUT__1", np.float32, [-1]), Tensor("INPUT__0", np.int64, [-1, -1]))
     worker = PyTorchWorker(
