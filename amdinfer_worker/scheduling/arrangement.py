@@ -103,7 +103,9 @@ def _flat(
         listed, inputs=inputs, outputs=outputs * tells_outputs, max_batch_size=0, is_ragged=True
     )
     declaration = _declare(worker_class, settings)
-    inner = contract_from(replace(declaration, max_batch_size=0), Settings(name=listed.name))
+    inner = contract_from(
+        replace(declaration, max_batch_size=0, takes_more_rows=False), Settings(name=listed.name)
+    )
     taken = _names(inner.inputs) | _names(listed.inputs) | _state_names(sequencing)
     check_listed(_only(inputs, taken), inner.inputs)
     any_shape = {tensor.name: tensor.shape for tensor in inner.outputs if tensor.name in ragged.scattered}
