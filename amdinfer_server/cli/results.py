@@ -49,13 +49,14 @@ def as_text(array: np.ndarray, is_text: bool, best: list[list[dict[str, Any]]]) 
         text = array.tobytes().decode(errors="replace")
         return [text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."]
     if not best:
+        strings: Any = {"object": _quoted}
         return np.array2string(
             array,
             threshold=64,
             separator=", ",
             max_line_width=100,
             precision=6,
-            formatter={"object": _quoted},
+            formatter=strings,
         ).splitlines()
     lines = []
     for number, row in enumerate(best[:_SHOWN_ROWS]):
