@@ -7,6 +7,7 @@ reach another replica than the one that has our regions.
 from __future__ import annotations
 
 import contextlib
+import os
 import queue
 import threading
 import time
@@ -31,8 +32,6 @@ _SERVICE = "/inference.GRPCInferenceService"
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
-    # A new channel must not inherit an old one's back-off.
-    ("grpc.use_local_subchannel_pool", 1),
     # A long Python traceback in a status would otherwise be replaced by a complaint about its size.
     ("grpc.max_metadata_size", 1 << 20),
     ("grpc.enable_http_proxy", 0),
@@ -84,6 +83,7 @@ class GrpcProtocol(Protocol):
         self._metadata = tuple(self._headers.items())
         self._credentials = credentials
         self._channel: _Channel | None = None
+        self._was_interrupted = False
         self._inherited: list[_Channel | None] = []
         forks.watch(self)
 
@@ -124,14 +124,19 @@ class GrpcProtocol(Protocol):
 
     def reset_in_child(self) -> None:
         self._inherited.append(self._channel)  # Freeing it would wait for threads that the child lacks.
-        self._channel = None
+        self._channel, self._was_interrupted = None, False
 
     def _open(self) -> _Channel:
         if self._current_address:
             self.address = self._current_address()
         channel = self._channel
         if channel is None or channel.address != self.address:
-            channel = self._channel = _Channel(self.address, self._credentials, self._options)
+            # Channels with equal options share a connection, and its back-off, which must not be inherited.
+            if not self._was_interrupted:
+                self._connection = ("amdinfer.connection", os.urandom(8).hex())
+            options = (*self._options, self._connection)
+            channel = self._channel = _Channel(self.address, self._credentials, options)
+            self._was_interrupted = False
         return channel
 
     def _metadata_for(self, call: Call) -> tuple[tuple[str, str], ...]:
@@ -156,7 +161,8 @@ class GrpcProtocol(Protocol):
         except grpc.RpcError as error:
             raise self._translate(error, timeout, started) from None
         except BaseException:
-            self._channel = None  # An interrupt inside gRPC can leave the channel's lock held.
+            # An interrupt inside gRPC can leave the channel's lock held, and its connection open for good.
+            self._channel, self._was_interrupted = None, True
             raise
 
     def _translate(self, error: Any, timeout: float | None, started: float | None = None) -> errors.BadStatus:

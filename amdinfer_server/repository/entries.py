@@ -16,9 +16,8 @@ from amdinfer_server.repository.folders import CONFIG, Fingerprint, entries, fin
 from amdinfer_server.repository.named_files import NamedFiles
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.versions import is_version, versions_in
+from amdinfer_worker.running.faults import ORIGIN
 
-ORIGIN = ".amdinfer-origin"
-"""Holds the path of the operator's folder. Being new, it also makes Triton replace the model's instances."""
 _TICK_NS = 1_000_000
 
 log = logging.getLogger(__name__)

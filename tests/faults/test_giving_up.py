@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import amdinfer_client as amd
@@ -156,3 +157,17 @@ def test_a_timeout_holds_while_signals_arrive(probes, transport, tmp_path):
         finally:
             (tmp_path / "go").touch()
     assert ticks
+
+
+def test_interrupted_grpc_calls_share_one_connection(probes, tmp_path):
+    def connections():
+        ours = psutil.Process().net_connections()
+        return sum(bool(each.raddr) and probes.grpc.endswith(f":{each.raddr.port}") for each in ours)
+
+    x, asked = filled(1, shared=False), {"value": 1, "pause": 0.02, "log": str(tmp_path / "runs")}
+    with amd.GrpcClient(probes.grpc) as client:
+        end_a_call(client, "wire", "answer", x, asked, 0)
+        before = connections()
+        for _ in range(10):
+            assert end_a_call(client, "wire", "interrupt", x, asked, 0.01) is None
+        assert connections() <= before + 1
