@@ -13,6 +13,12 @@ from amdinfer_client._routing.unsent import Stale
 from shm.protocol import frames
 
 
+class _Lanes(Lanes):
+    def explain(self, error: BaseException, sent: bool) -> BaseException:
+        """Each lane has one request at a time, and a reset means that the worker died with bytes unread."""
+        return super().explain(error, sent and not isinstance(error.__cause__, ConnectionResetError))
+
+
 class _Carrier:
     """In place of a packer: the request is a caller's descriptor, and the result is the worker's frame."""
 
@@ -30,6 +36,6 @@ def fronting_lanes(protocol: Protocol, signature: Signature, timeout: float) -> 
     """One set for tensors, and one for descriptors. Neither shows a caller anything of this process."""
     reference = Reference(protocol, signature, None, Request(signature.name, signature.version, timeout))
     reference.packer.blanks_offers = True
-    for_tensors, for_descriptors = Lanes(reference), Lanes(reference)
+    for_tensors, for_descriptors = _Lanes(reference), _Lanes(reference)
     for_descriptors.packer = _Carrier()  # type: ignore[assignment]
     return for_tensors, for_descriptors

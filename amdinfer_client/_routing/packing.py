@@ -231,7 +231,7 @@ class Packer:
         tensors = list(zip(key[::4], key[1::4], key[2::4], key[3::4], strict=False))
         given = {tensor[0]: tensor[:3] for tensor in tensors if tensor[0] != ID_TENSOR}
         given |= {name: (name, dtypes.BYTES, shape) for name, shape in texts}
-        note = {"parameters": parameters, "strings": dict(texts)}
+        note = {"parameters": parameters, "strings": dict(texts), "wire": self.blanks_offers}
         try:
             plan = self.contract.plan(given.values())
             self._signature.contract.plan(given.values())  # A config may be stricter than its worker.

@@ -50,7 +50,7 @@ class UnaryInstance:
             raise
         self._ledger = Ledger(model, settings.version, settings.directory)
         self._descriptors = Descriptors(self._engine, model, settings.version, self._ledger)
-        self._by_wire, self._by_triton_shm = Tally(), Tally()
+        self._by_wire, self._by_triton_shm = self._descriptors.by_wire, Tally()
         self._is_cached = has_cache(config)
         if self._is_cached and any(
             tensor.dims.count(-1) > 1 for tensor in config_tensors(config, "input", False)

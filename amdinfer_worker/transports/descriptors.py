@@ -39,11 +39,11 @@ class _LinkOnDemand:
 
 class Descriptors:
     def __init__(self, engine: Engine, model: str, version: str = "1", ledger: Ledger | None = None) -> None:
-        self.by_reference, self.by_lane = Tally(), Tally()
+        self.by_wire, self.by_reference, self.by_lane = Tally(), Tally(), Tally()
         self.fallbacks = 0
         self.links = Links(engine.turns, engine.placement.attach_device)
         lane_reader = FrameReader(engine.contract, self.by_lane, version)
-        lane_reader.read_descriptor = self._read_carried
+        lane_reader.read_descriptor, lane_reader.wire_tally = self._read_carried, self.by_wire
         self.lanes = LaneServer(engine, lane_reader, self.links, ledger or Ledger(model, version, Path()))
         self._reader = FrameReader(engine.contract, self.by_reference, version)
         self._engine = engine

@@ -137,7 +137,8 @@ class FrameReader:
     """Turns frames into jobs. Each layout is parsed and checked once."""
 
     def __init__(self, contract: Contract, tally: Tally, version: str = "1") -> None:
-        self.tally = tally
+        self.tally = self.wire_tally = tally
+        """The second is for what the gateway has taken off the wire."""
         self.read_descriptor: Callable[[str], FrameJob] | None = None
         self._version = version
         self._contract = contract
@@ -149,11 +150,11 @@ class FrameReader:
         head = frame[: _sizes(frame)[1]]
         if not head and self.read_descriptor:
             return self.read_descriptor(frame[SIZES.size :].decode("latin-1"))
-        entries, offer_start, plan, parameters, flat = self._known.get(head) or self._learn(head)
+        entries, offer_start, plan, parameters, flat, tally = self._known.get(head) or self._learn(head)
         inputs = Inputs()
         if parameters:
             inputs.parameters = parameters
-        job = FrameJob(plan, inputs, self.tally)
+        job = FrameJob(plan, inputs, tally)
         job.replies, job.version = self._replies, self._version
         try:
             for name, dtype, shape, in_region, start in entries:
@@ -194,7 +195,8 @@ class FrameReader:
             entry if entry.name in flat else entry._replace(shape=plan.reshapes.get(entry.name, entry.shape))
             for entry in layout.entries
         ]
-        known = list(map(tuple, entries)), layout.offer_start, plan, MappingProxyType(parameters), flat
+        tally = self.wire_tally if layout.note.get("wire") else self.tally
+        known = list(map(tuple, entries)), layout.offer_start, plan, MappingProxyType(parameters), flat, tally
         frames.remember(self._known, head, known, layout)
         return known
 

@@ -143,6 +143,14 @@ def test_every_request_is_counted_once(gateway):
     assert counts() == (12, 10, 24, 22)
     names = ("request_success", "request_failure", "count", "exec_count")
     assert tuple(metrics(gateway, "spare")[f"nv_inference_{name}",] for name in names) == counts()
+    by_transport = {"wire": 10, "triton-shm": 4, "reference": 4, "lane": 4}
+    wait_until(
+        lambda: all(
+            metrics(gateway, "spare")["amdinfer_requests_total", name] == count
+            for name, count in by_transport.items()
+        ),
+        10,
+    )
     with tritonclient.grpc.InferenceServerClient(gateway.grpc) as client:
         (stats,) = client.get_inference_statistics("spare").model_stats
     assert (stats.inference_stats.success.count, stats.inference_stats.compute_infer.count) == (12, 12)
