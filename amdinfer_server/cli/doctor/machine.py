@@ -60,7 +60,9 @@ def _triton(choice: str | None) -> Finding:
     except (ServerError, OSError) as error:
         return Finding("Triton", FAIL, str(error))
     release = "{}.{}".format(*triton.release) if triton.release else "installed"
-    release = "the embedded one, for loopback only" if triton.is_embedded else release
+    release = (
+        "the embedded one, which serves a network only through the gateway" if triton.is_embedded else release
+    )
     return Finding("Triton", OK, f"{release}, at {triton.binary}")
 
 

@@ -61,10 +61,23 @@ def _identity(client: Client) -> Finding:
     detail = f"Triton {version} at {admin.protocol.address}, {kind}"
     if not client.serverReady():
         return Finding("server", FAIL, f"{detail}, is not ready", "wait for it to start, or see its log")
+    if is_supervised and _has_gateway(admin):
+        return Finding("server", OK, f"{detail}, behind the gateway")
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
     if len(numbers) == 2 and numbers < _NETWORK_SAFE:
-        detail += ". Keep it on loopback: serving a network needs Triton 2.70 or later"
+        detail += ". Keep it on loopback: serving a network needs --gateway=true, or Triton 2.70 or later"
     return Finding("server", OK, detail)
+
+
+def _has_gateway(admin: Admin) -> bool:
+    """Without it, a supervisor keeps Triton's index locked."""
+    try:
+        admin.protocol.repository_index(admin.timeout)
+    except (ConnectionError, TimeoutError):
+        raise
+    except BadStatus:
+        return False
+    return True
 
 
 def _triton_shm(admin: Admin) -> Finding:

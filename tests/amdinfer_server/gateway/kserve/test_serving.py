@@ -17,6 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 import shm
 from amdinfer_client import BadStatus, GrpcClient, HttpClient
+from amdinfer_server.cli import main
 from shm.protocol import descriptor, frames
 from shm.protocol.reserved import DESCRIPTOR_PARAMETER
 from tests.support.front_door import binary, call, floats, grpc_floats, grpc_stub
@@ -219,6 +220,12 @@ def test_only_the_gateway_can_reach_triton(gateway):
     with tritonclient.grpc.InferenceServerClient(gateway.grpc) as client:  # noqa: SIM117
         with pytest.raises(InferenceServerException, match="server's own"):
             client.register_system_shared_memory("r", region["key"], 8)
+
+
+def test_doctor_tells_whether_a_server_has_the_gateway(pair, capsys):
+    for server in (pair.gateway, pair.triton):
+        assert main(["doctor", "--server", server.http, "probe"]) == 0
+        assert ("behind the gateway" in capsys.readouterr().out) == (server is pair.gateway)
 
 
 def test_large_json_with_a_forms_content_type_is_answered(gateway):
