@@ -176,6 +176,7 @@ class _Entry:
 
 class Plane:
     def __init__(self, protocol: admin.Protocol, control: Control, queue_limit: int) -> None:
+        self.last_used_at = 0.0
         self._protocol = protocol
         self._control = control
         self._queue_limit = queue_limit
@@ -207,7 +208,7 @@ class Plane:
         """Follow the configs of the models in use, and let go of the others."""
         for key, entry in list(self._entries.items()):
             if entry.is_used and entry.model and entry.fresh_until < monotonic():
-                entry.is_used = False
+                entry.is_used, self.last_used_at = False, monotonic()
                 self._refresh(*key)
             elif entry.fresh_until < monotonic() - _KEPT_SECONDS and not entry.lock.locked():
                 self._entries.pop(key, None)

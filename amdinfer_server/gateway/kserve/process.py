@@ -68,7 +68,12 @@ class Gateway:
         if self._grpc:
             self._grpc.reads.attend()
         parts.books.note_queues(parts.plane.models())
-        if self._trimmed_at < parts.budget.last_used_at < time.monotonic() - _WARM_SECONDS:
+        # Memory goes back when large requests have stopped coming, and again when all have.
+        moments, cold = (
+            (parts.budget.last_used_at, parts.plane.last_used_at),
+            time.monotonic() - _WARM_SECONDS,
+        )
+        if any(self._trimmed_at - _WARM_SECONDS < moment < cold for moment in moments):
             self._trimmed_at = time.monotonic()
             host.pool.trim()
 
