@@ -17,6 +17,7 @@ def report_on(outcome: Outcome, title: str, spare_workers: bool) -> Report:
     report = Report(title)
     for kind, count in outcome.kills.items():
         report.row(f"{kind} killed", f"{count:,}")
+    report.row("calls that were cut short or left", f"{outcome.rude_calls:,}")
     report.row("restarts of Triton", f"{outcome.triton_restarts}")
     for kind, count in outcome.rollouts.items():
         report.row(kind, f"{count:,}")

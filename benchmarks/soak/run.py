@@ -20,7 +20,9 @@ import psutil
 from benchmarks.soak.client import MODELS, ROLLED_MODEL, TIMEOUT, habits
 from benchmarks.soak.ledger import Ledger, State
 from benchmarks.soak.rollouts import Rollouts, write_version
+from benchmarks.soak.strangers import Strangers
 from tests.support.faulty import workspace_of
+from tests.support.front_door import gateways
 from tests.support.observe import dead_pools, footprint, mapped_regions
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
@@ -37,6 +39,7 @@ class Outcome:
     rollouts: Counter[str] = field(default_factory=Counter)
     triton_restarts: int = 0
     zombies: int = 0
+    rude_calls: int = 0
     problems: list[str] = field(default_factory=list)
     samples: dict[str, list[tuple[int, ...]]] = field(default_factory=lambda: defaultdict(list))
     """The `footprint` of each process that is never killed."""
@@ -63,17 +66,20 @@ class Soak:
     def run(
         self, seconds: float, kill_every: float, roll_every: float, spare_workers: bool = False
     ) -> Outcome:
-        flags = ("--restart-limit=1000000", f"--state-dir={self._folder / 'state'}")
+        flags = ("--restart-limit=1000000", f"--state-dir={self._folder / 'state'}", "--gateway=true")
         with RunningServer(repository := self._repository(), *flags) as self._server:
             seed = self._chance.getrandbits(32)
             rollouts = Rollouts(repository / ROLLED_MODEL, self._server.http, self._ledger, roll_every, seed)
+            strangers = Strangers(self._server.http, seed)
             try:
                 for seat in range(self._seats):
                     self._start(seat)
                 self._wait_for_answers("at the start")
                 rollouts.start()
+                strangers.start()
                 self._disturb(seconds, kill_every, spare_workers)
                 rollouts.is_over.set()
+                strangers.is_over.set()
                 rollouts.join()
                 self._wait_for_answers("after the last kill")
                 self._outcome.zombies = len(dead_pools(self._server.triton_pid))
@@ -82,11 +88,12 @@ class Soak:
                 self._outcome.problems.append(str(timeout))
             finally:
                 rollouts.is_over.set()
+                strangers.is_over.set()
                 for client in self._clients.values():
                     client.kill()
                     client.wait()
                 (self._folder / "server.log").write_text(self._server.log())
-        self._outcome.rollouts = rollouts.done
+        self._outcome.rollouts, self._outcome.rude_calls = rollouts.done, strangers.calls
         self._outcome.problems += rollouts.problems
         for seat in range(self._seats):
             counts = self._ledger.tally(seat)
@@ -122,6 +129,10 @@ class Soak:
         started = next_sample = time.monotonic()
         next_kill, triton = started + kill_every / 2, self._server.triton_pid
         while (now := time.monotonic()) < started + seconds:
+            # Only early on, so that the rest of the run shows whether it leaks.
+            if not spare_workers and not self._outcome.kills["gateways"] and now > started + seconds / 8:
+                self._chance.choice(gateways(self._server)).kill()
+                self._outcome.kills["gateways"] += 1
             if now >= next_kill:
                 next_kill = now + kill_every * self._chance.uniform(0.5, 1.5)
                 # Clients come back sooner than workers, so they can be killed more often.
@@ -166,6 +177,7 @@ class Soak:
         watched |= {
             f"client {seat}": client.pid for seat, client in self._clients.items() if _is_spared(seat)
         }
+        watched |= {f"gateway {n}": each.pid for n, each in enumerate(gateways(self._server))}
         for name, pid in watched.items():
             with contextlib.suppress(OSError, TypeError, psutil.Error):  # It has just ended.
                 self._outcome.samples[name].append(footprint(pid))
