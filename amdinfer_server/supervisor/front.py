@@ -220,6 +220,7 @@ class Front:
             compresses_grpc=taken.compresses_grpc,
             http_tls=options.front.tls,
             grpc_tls=taken.grpc_tls,
+            http_body_bytes=taken.http_body_bytes,
             json_nan=options.front.json_nan,
             passes_headers=taken.passes_headers,
             shares_memory_remotely=options.expose_vulnerable_triton or not self._is_embedded,

@@ -52,6 +52,7 @@ class TakenFlags:
     grpc_options: dict[str, int]
     compresses_grpc: bool
     passes_headers: list[str]
+    http_body_bytes: int
 
 
 def add_front_flags(
@@ -115,7 +116,9 @@ def take_triton_flags(flags: list[str], boolean: Callable[[str], bool]) -> Taken
     parser.add_argument(
         "--grpc-infer-response-compression-level", dest="level", type=str.lower, choices=levels
     )
+    parser.add_argument("--http-max-input-size", type=int, default=0)
     args, rest = parser.parse_known_args(flags)
+    rest += [f"--http-max-input-size={args.http_max_input_size}"] * bool(args.http_max_input_size)
     tls = None
     if args.grpc_use_ssl_mutual and not args.grpc_root_cert:
         raise InvalidRequest("--grpc-use-ssl-mutual needs --grpc-root-cert")
@@ -130,7 +133,7 @@ def take_triton_flags(flags: list[str], boolean: Callable[[str], bool]) -> Taken
         for protocol in ("http", "grpc")
         if any(flag.startswith(("--trace", f"--{protocol}-header-forward-pattern")) for flag in rest)
     ]
-    return TakenFlags(rest, tls, options, args.level in levels[1:], passes_headers)
+    return TakenFlags(rest, tls, options, args.level in levels[1:], passes_headers, args.http_max_input_size)
 
 
 def _checked_tls(protocol: str, certificate: str | None, key: str | None, authority: str | None) -> Tls:

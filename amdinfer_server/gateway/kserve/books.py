@@ -96,6 +96,8 @@ class Books:
             with contextlib.suppress(FileNotFoundError):
                 is_alive = os.path.exists(f"/proc/{file.stem}")
                 for name, version, waiting, ns in json.loads(file.read_bytes()):
+                    # Until a model's first answer, the gateway does not know which version is the latest.
+                    version = version or max((v for n, v in ours if n == name), key=int, default="")
                     if (name, version) in ours:
                         ours[name, version].update(waiting=waiting * is_alive, queue_ns=ns, total_ns=ns)
         return ours

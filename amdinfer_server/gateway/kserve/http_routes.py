@@ -72,6 +72,7 @@ class Caller:
         self._wire = wire
         self._keys = parts.keys["http"]
         self._settings = settings = parts.settings
+        self._body_bytes = min(filter(None, (settings.limits.body_bytes, settings.http_body_bytes)))
         self._is_metrics = service == "metrics"
         self._may_share = is_local or settings.shares_memory_remotely
         self._passes_headers = "http" in settings.passes_headers
@@ -135,7 +136,7 @@ class Caller:
         raise Fault(faults.NOT_FOUND, "Not Found")
 
     def infer(self, head: Head, route: Route, charge: Charge) -> Reply:
-        source = self._wire.body(head, charge, self._settings.limits.body_bytes)
+        source = self._wire.body(head, charge, self._body_bytes)
         json_bytes = source.left
         if (claimed := head.headers.get(_JSON_LENGTH)) is not None:
             if not (
@@ -169,7 +170,7 @@ class Caller:
         return replies.inference(parts, route.encoding)
 
     def generate(self, head: Head, route: Route, charge: Charge) -> Reply | Response:
-        request = self._read_json(head, charge, '{"x": [1, 2]}', self._settings.limits.body_bytes)
+        request = self._read_json(head, charge, '{"x": [1, 2]}', self._body_bytes)
         body = json_bodies.for_generate(request)
         response = self._triton.call("POST", route.path, route.for_triton, [body], charge)
         return response if response.is_stream else response.as_reply()
@@ -179,7 +180,7 @@ class Caller:
 
     def pass_on(self, head: Head, route: Route, charge: Charge) -> Reply:
         """For what only the operator's own keys open."""
-        request = self._read_json(head, charge, "{}", self._settings.limits.body_bytes)
+        request = self._read_json(head, charge, "{}", self._body_bytes)
         body = [json.dumps(request).encode()] if head.method == "POST" else []
         return self._triton.call(head.method, route.path, route.for_triton, body).as_reply()
 

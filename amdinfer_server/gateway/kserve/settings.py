@@ -62,6 +62,8 @@ class Settings:
     compresses_grpc: bool = False
     http_tls: Tls | None = None
     grpc_tls: Tls | None = None
+    http_body_bytes: int = 0
+    """Triton's own --http-max-input-size, if that is given."""
     json_nan: str = "bare"
     passes_headers: list[str] = field(default_factory=list)
     """The protocols on which Triton reads a request's headers, for tracing or as parameters."""
