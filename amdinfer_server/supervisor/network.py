@@ -128,8 +128,8 @@ def check_services(services: list[Service], may_leave_loopback: bool) -> None:
         if not may_leave_loopback and not service.is_local():
             raise InvalidRequest(
                 f"--{service.name}-address={service.listener.host} would put the embedded Triton 2.51 on a "
-                "network, and it has known remote flaws. Use --gateway=true or Triton 2.70 or later (--triton), "
-                f"or accept the risk with {NETWORK_FLAG}"
+                "network, and it has known remote flaws. Use --gateway=true or Triton 2.70 or later "
+                f"(--triton), or accept the risk with {NETWORK_FLAG}"
             )
         for other in services[:index]:
             if other.address == service.address:
