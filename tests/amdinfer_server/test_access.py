@@ -85,7 +85,7 @@ def test_the_embedded_triton_needs_a_flag_to_leave_loopback(service):
 def test_the_command_applies_that_rule(tmp_path):
     # An address that is reserved for documentation, so nothing could listen on it if the rule were broken.
     with pytest.raises(StartError, match="--expose-vulnerable-triton"):
-        RunningServer(tmp_path, "--http-address=192.0.2.1").stop()
+        RunningServer(tmp_path, "--triton=embedded", "--http-address=192.0.2.1").stop()
 
 
 def test_tritons_repository_api_is_locked_even_with_the_api_key(server, protocol):
