@@ -14,13 +14,15 @@ _numbers = itertools.count(1)
 
 
 def config_for_new_instances(folder: Path) -> str | None:
-    """As JSON. None for a remote model, and for a config with a field that we would lose."""
+    """As JSON. None for a remote model, for one with sequences, and if we would lose a field."""
     if not folder.is_dir():
         return None
     try:
         text = (folder / CONFIG).read_bytes() if (folder / CONFIG).exists() else ""
         config = text_format.Parse(text, model_config_pb2.ModelConfig())
     except (OSError, ValueError, text_format.ParseError):
+        return None
+    if config.HasField("sequence_batching"):  # Each open sequence would stay with the dead instance.
         return None
     # Triton keeps the instances of a group that is as it was. Only TensorRT reads this field.
     for group in config.instance_group or [config.instance_group.add()]:

@@ -59,6 +59,7 @@ def server(tmp_path_factory):
     config = tensors("input", ("seconds", "FP64", [1])) + tensors("output", ("pid", "INT64", [1]))
     (add_faulty(root, "plain", config) / "model.py").write_text(PLAIN)
     add_faulty(root, "other")
+    add_faulty(root, "sequences", "sequence_batching { max_sequence_idle_microseconds: 600000000 }")
     (add_faulty(root, "polled", config) / "model.py").write_text(PLAIN)
     with RunningServer(root, env={"SIGNS": signs, "PYTHONDONTWRITEBYTECODE": ""}) as running:
         running.signs = signs
@@ -104,6 +105,14 @@ def test_a_plain_model_comes_back_although_its_readiness_is_polled(server):
         kill(victim)
         wait_until(lambda: client.modelReady("polled") and set(server.worker_pids("polled")) - {victim}, 60)
         assert call(client, "polled") != victim
+
+
+def test_a_sequence_can_start_again_under_its_old_id(server):
+    with HttpClient(server.http, transport="wire", timeout=60) as client:
+        victim = call(client, "sequences", sequence_id=7, sequence_start=True)
+        kill(victim)
+        wait_until(lambda: metric(server, "amdinfer_worker_restarts_total", model="sequences") == 1, 60)
+        assert call(client, "sequences", sequence_id=7, sequence_start=True, sequence_end=True) != victim
 
 
 def test_a_region_that_triton_still_uses_is_not_taken_for_unregistered(server):

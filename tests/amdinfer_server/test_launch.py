@@ -107,9 +107,12 @@ def test_a_flag_that_triton_rejects_is_named(tmp_path):
 
 
 def test_a_model_that_fails_ends_the_start_with_its_cause(tmp_path):
-    (add_faulty(tmp_path, "broken", TENSORS) / "broken").touch()
+    version = add_faulty(tmp_path, "broken", TENSORS)
+    (version / "broken").touch()
+    line = (version / "model.py").read_text().partition("raise ZeroDivisionError")[0].count("\n") + 1
+    cause = f"ZeroDivisionError: the weights are upside down ({version}/model.py, line {line})"
     assert failed_start(tmp_path, QUICK).splitlines() == [
-        " 'broken' failed to load: ZeroDivisionError: the weights are upside down",
+        f" 'broken' failed to load: {cause}",
         "(--exit-on-error=false serves the other models)",
     ]
 
