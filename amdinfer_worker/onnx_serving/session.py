@@ -8,6 +8,13 @@ from collections.abc import Mapping
 import onnxruntime
 
 from amdinfer_worker import Arrays, BadInput, Inputs, Settings, WorkerError
+from amdinfer_worker.onnx_serving.compiling import (
+    COMPILING_PROVIDERS,
+    compiling,
+    most_rows,
+    shapes_at,
+    warm_up_inputs,
+)
 from amdinfer_worker.onnx_serving.options import ACCELERATORS, NVIDIA_PROVIDERS, gpu_provider, onnx_options
 from amdinfer_worker.onnx_serving.strings import run_on_text
 from model_runtime import (
@@ -42,10 +49,14 @@ class Session:
         # A file that misstates an output's shape would draw a warning for every request.
         onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
 
+        self._has_text = any(spec.dtype.hasobject for spec in (*model.inputs, *model.weights, *model.outputs))
+
         def start(name: str) -> None:
-            options = onnx_options(settings, name, provider_options or {})
-            self._runner = ModelRunner(model, ModelRunnerConfig(onnx=options))
-            self.provider = options.provider
+            with compiling(model, settings, onnx_options(settings, name, provider_options or {})) as options:
+                self._runner = ModelRunner(model, ModelRunnerConfig(onnx=options))
+                self.provider = options.provider
+                if settings.flag("warm_up", self.provider in COMPILING_PROVIDERS):
+                    self._warm_up(model, settings)
 
         try:
             try:
@@ -61,7 +72,6 @@ class Session:
             raise WorkerError(str(error)) from None
         self.device = "cpu"
         """Where arrays may lie. Host arrays always do, and then the results are on the host too."""
-        self._has_text = any(spec.dtype.hasobject for spec in (*model.inputs, *model.weights, *model.outputs))
         if self.provider in NVIDIA_PROVIDERS and not self._has_text:
             self.device = settings.device if on_gpu else "cuda:0"
         self._direct_run = None if self._has_text else self._runner._direct_run()
@@ -86,6 +96,16 @@ class Session:
         if self._has_text:
             return run_on_text(lambda feeds: self._run(feeds, {}), inputs)
         return self._run(inputs, out)
+
+    def _warm_up(self, model: Model, settings: Settings) -> None:
+        try:
+            if (shapes := shapes_at(model, settings, most_rows(settings))) is None:
+                raise BadInput("an axis other than the batch is free; fix its size in the config")
+            self.run(warm_up_inputs(model, shapes), {})
+        except BadInput as error:
+            _log.warning(
+                "'%s' was not warmed up, so a request may wait while it compiles: %s", settings.name, error
+            )
 
     def _run(self, inputs: Arrays, out: Arrays) -> Arrays:
         try:

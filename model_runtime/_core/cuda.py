@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,12 +76,24 @@ def gpu_uuids() -> tuple[str, ...]:
 
 def copy(target: int, source: int, nbytes: int, device_id: int) -> None:
     """Copy between any two addresses, on the host or the GPU, and wait for the end."""
+    with _on_gpu(device_id):
+        _call("cuMemcpy", ctypes.c_uint64(target), ctypes.c_uint64(source), ctypes.c_size_t(nbytes))
+        _call("cuCtxSynchronize")
+
+
+def finish_queued_work(device_id: int) -> None:
+    """Wait for what this process has queued on a GPU, on every stream."""
+    with _on_gpu(device_id):
+        _call("cuCtxSynchronize")
+
+
+@contextlib.contextmanager
+def _on_gpu(device_id: int) -> Iterator[None]:
     device, context = _handle(device_id), ctypes.c_void_p()
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     _call("cuCtxPushCurrent_v2", context)
     try:
-        _call("cuMemcpy", ctypes.c_uint64(target), ctypes.c_uint64(source), ctypes.c_size_t(nbytes))
-        _call("cuCtxSynchronize")
+        yield
     finally:
         _call("cuCtxPopCurrent_v2", ctypes.byref(context))
         _call("cuDevicePrimaryCtxRelease_v2", device)

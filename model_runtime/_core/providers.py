@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +22,15 @@ class Provider:
     takes_device_id: bool = True
 
 
-_NVIDIA = "replace onnxruntime with onnxruntime-gpu, and install the NVIDIA driver and"
+INSTALL_GPU_BUILD = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]<1.33'"
+)
+"""The two builds own the same files, so removing either one breaks the other."""
+_NVIDIA = f"install the NVIDIA driver, and replace onnxruntime with its GPU build: {INSTALL_GPU_BUILD}"
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "cpu", "reinstall onnxruntime", takes_device_id=False),
-    "cuda": Provider("CUDAExecutionProvider", "cuda", f"{_NVIDIA} the CUDA and cuDNN that it was built for"),
-    "tensorrt": Provider("TensorrtExecutionProvider", "cuda", f"{_NVIDIA} CUDA, cuDNN and TensorRT"),
+    "cuda": Provider("CUDAExecutionProvider", "cuda", _NVIDIA),
+    "tensorrt": Provider("TensorrtExecutionProvider", "cuda", f"{_NVIDIA} 'tensorrt-cu13-libs<11'"),
     "migraphx": Provider(
         "MIGraphXExecutionProvider",
         "rocm",
@@ -101,6 +108,20 @@ def require_provider(name: str) -> None:
         )
 
 
+@functools.cache
+def tensorrt_version() -> int:
+    """0 if absent. This loads it, as ONNX Runtime would not find one that came from pip."""
+    package = importlib.util.find_spec("tensorrt_libs")
+    folder = next(iter(package.submodule_search_locations or ()), "") if package else ""
+    try:
+        core, _ = (
+            ctypes.CDLL(os.path.join(folder, f"lib{name}.so.10")) for name in ("nvinfer", "nvonnxparser")
+        )
+    except OSError:
+        return 0
+    return int(core.getInferLibVersion())
+
+
 def open_session(model: Model, name: str, device_id: int, options: OnnxOptions) -> Any:
     onnxruntime = import_onnxruntime()
     require_provider(name)
@@ -127,6 +148,8 @@ def open_session(model: Model, name: str, device_id: int, options: OnnxOptions) 
         providers.append((PROVIDERS["cuda"].ort_name, {**options.cuda_options, **placement}))
     if provider.device_kind == "cuda" and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN when they came from pip
+    if name == "tensorrt":
+        tensorrt_version()
 
     source = model.source if isinstance(model.source, bytes) else os.fspath(model.source)
     try:

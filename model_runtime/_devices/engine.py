@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,8 @@ from model_runtime.popef import Model
 _DEVICE_FAULT = re.compile(
     r"EP_FAIL|(CUDA|CUDNN|CUBLAS|HIP|MIOPEN) (failure|error)"
     r"|Failed to allocate memory|bad_alloc|Available memory"
+    # A bound run loses its status code. A shape outside TensorRT's profile is the caller's fault.
+    r"|TensorRT EP(?!.*setInputShape)|MGXKernel"
 )
 _NOWHERE = ctypes.c_int64()  # ONNX Runtime refuses a null pointer, even for an empty tensor.
 
@@ -49,6 +52,7 @@ class Engine:
         self._wrapper = open_session(model, provider, device.ordinal, options)
         self._session = self._wrapper._sess
         self._accelerated = provider != "cpu"
+        self._is_tensorrt = provider == "tensorrt"
         self._gpu_id = device.ordinal if device.kind == "cuda" else None
         self._host = onnxruntime.OrtDevice.make("cpu", 0)._get_c_device()
         if self._gpu_id is not None:
@@ -147,10 +151,10 @@ class Engine:
                 binding.bind_output(name, device, self._types[name], target.shape, address)
 
         if self._accelerated:
-            binding.synchronize_inputs()  # The caller's kernels may still be writing, on any stream.
+            self._synchronize(binding.synchronize_inputs)  # The caller's kernels may still be writing.
         self._session.run_with_iobinding(binding, self.run_options)
         if self._accelerated:
-            binding.synchronize_outputs()
+            self._synchronize(binding.synchronize_outputs)
 
         if allocated:
             self._collect(binding, results, feeds, targets)
@@ -161,6 +165,13 @@ class Engine:
         if len(feeds) == self._usual_feed_count:
             self._idle_bindings.append(binding)
         return results
+
+    def _synchronize(self, through_provider: Callable[[], None]) -> None:
+        """TensorRT's provider ignores that call, and runs on a stream that waits for no other."""
+        if self._is_tensorrt and self._gpu_id is not None:
+            _cuda.finish_queued_work(self._gpu_id)
+        else:
+            through_provider()
 
     def _may_write(self, name: str, target: Array, feeds: Feeds) -> bool:
         """Whether ONNX Runtime can fill `target` itself. It does not expect to overwrite an input."""

@@ -33,7 +33,7 @@ class Binding(Protocol):
     def wait(self, run: Handle, milliseconds: int) -> int:
         """Return XRT's code for the run's state."""
 
-    def allocate(self, nbytes: int, bank: int) -> Handle: ...
+    def allocate(self, nbytes: int, bank: int, host_only: bool) -> Handle: ...
 
     def wrap(self, address: int, nbytes: int, bank: int) -> Handle | None:
         """Make a user-pointer buffer, or return None if that is refused."""

@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result's type, then the argume
     "xrtBOSync": (c_int, c_void_p, c_int, c_size_t, c_size_t),
     "xrtBOFree": (c_int, c_void_p),
 }
-_NO_FLAGS = 0
+_NO_FLAGS, _HOST_ONLY = 0, 1 << 29
 _TO_DEVICE, _FROM_DEVICE = 0, 1
 
 
@@ -60,7 +60,7 @@ class CBinding:
             handle = self._xrt.xrtDeviceOpen(device)
         else:
             handle = self._xrt.xrtDeviceOpenByBDF(device.encode())
-        self._device = _checked(handle, f"open device {device} (`xbutil examine` lists the cards)")
+        self._device = _checked(handle, f"open device {device} (`xrt-smi examine` lists the cards)")
 
     def open_kernel(self, xclbin: Path, name: str) -> int:
         _checked(self._xrt.xrtDeviceLoadXclbinFile(self._device, os.fsencode(xclbin)), f"load {xclbin}")
@@ -93,8 +93,8 @@ class CBinding:
     def wait(self, run: int, milliseconds: int) -> int:
         return self._xrt.xrtRunWaitFor(run, milliseconds)
 
-    def allocate(self, nbytes: int, bank: int) -> int:
-        handle = self._xrt.xrtBOAlloc(self._device, nbytes, _NO_FLAGS, bank)
+    def allocate(self, nbytes: int, bank: int, host_only: bool) -> int:
+        handle = self._xrt.xrtBOAlloc(self._device, nbytes, _HOST_ONLY if host_only else _NO_FLAGS, bank)
         return _checked(handle, f"allocate {nbytes} bytes in bank {bank}")
 
     def wrap(self, address: int, nbytes: int, bank: int) -> int | None:

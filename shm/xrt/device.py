@@ -22,10 +22,11 @@ from shm.xrt.c_binding import CBinding
 from shm.xrt.errors import XrtError, XrtTimeout
 from shm.xrt.installation import Installation, load_installation
 from shm.xrt.pyxrt_binding import PyxrtBinding
-from shm.xrt.xclbin import Argument, read_kernels
+from shm.xrt.xclbin import Argument, read_host_banks, read_kernels
 
 _BINDINGS: dict[str, Callable[[Installation, int | str], Binding]] = {"c": CBinding, "pyxrt": PyxrtBinding}
 _PCI_ADDRESS = re.compile(r"([0-9a-f]{4}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_BANK_BITS = 0xFFFF  # above them, a kernel's bank number has its xclbin's slot
 _SIZE_STEP = 64  # platforms without DMA refuse other sizes
 
 _COMPLETED = 4
@@ -60,6 +61,7 @@ class Device:
         )
         self._buffers: set[Buffer] = set()
         self._kernels: set[Kernel] = set()
+        self._host_banks: frozenset[int] = frozenset()
         _open_devices.add(self)
 
     @property
@@ -78,6 +80,7 @@ class Device:
         if arguments is None:
             problem = f"has no kernel '{name}'" if name else "needs a kernel's name"
             raise XrtError(f"{path.name} {problem}; it holds: {', '.join(kernels) or 'none'}")
+        self._host_banks = read_host_banks(path)
         return Kernel(self, self._xrt.open_kernel(path, name), name, arguments)
 
     def allocate(self, nbytes: int, bank: int) -> Buffer:
@@ -85,17 +88,24 @@ class Device:
         if nbytes <= 0 or bank < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes in bank {bank}")
         padded = -(-nbytes // _SIZE_STEP) * _SIZE_STEP
-        return Buffer(self, self._xrt.allocate(padded, bank), nbytes, bank)
+        return Buffer(self, self._xrt.allocate(padded, bank, self._is_on_host(bank)), nbytes, bank)
 
     def wrap(self, address: int, nbytes: int, bank: int) -> Buffer | None:
         """A buffer whose host side is the caller's pages, which must stay mapped until it is closed.
 
-        Returns None off a page boundary, and where the binding or platform has no user pointers.
+        Returns None off a page boundary, and where the bank, binding or platform has no user pointers.
         """
         if nbytes <= 0 or bank < 0:
             raise ValueError(f"cannot wrap {nbytes} bytes in bank {bank}")
-        handle = None if address % mmap.PAGESIZE else self._xrt.wrap(address, nbytes, bank)
+        handle = (
+            None
+            if address % mmap.PAGESIZE or self._is_on_host(bank)
+            else self._xrt.wrap(address, nbytes, bank)
+        )
         return None if handle is None else Buffer(self, handle, nbytes, bank)
+
+    def _is_on_host(self, bank: int) -> bool:
+        return bank & _BANK_BITS in self._host_banks
 
     def close(self) -> None:
         if self._binding is None:
@@ -253,7 +263,7 @@ class Kernel:
         if self.busy:
             raise XrtError(
                 f"kernel '{self.name}' is still busy with a run that timed out; "
-                "if it never ends, unload the model and reset the card with `xbutil reset`"
+                "if it never ends, unload the model and reset the card with `xrt-smi reset`"
             )
 
     def close(self) -> None:

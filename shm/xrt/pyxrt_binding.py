@@ -44,14 +44,19 @@ class PyxrtBinding:
 
     def __init__(self, installation: Installation, device: int | str) -> None:
         self._pyxrt = _import_pyxrt(installation)
-        with _doing(f"open device {device} (`xbutil examine` lists the cards)"):
+        with _doing(f"open device {device} (`xrt-smi examine` lists the cards)"):
             self._device = self._pyxrt.device(device)
 
     def open_kernel(self, xclbin: Path, name: str) -> Any:
+        pyxrt, device = self._pyxrt, self._device
         with _doing(f"load {xclbin}"):
-            uuid = self._device.load_xclbin(str(xclbin))
+            # Contexts gained access modes as pyxrt came to deprecate the calls that take a device.
+            if hasattr(getattr(pyxrt, "hw_context", None), "access_mode"):
+                place = [pyxrt.hw_context(device, device.register_xclbin(pyxrt.xclbin(str(xclbin))))]
+            else:
+                place = [device, device.load_xclbin(str(xclbin))]
         with _doing(f"open kernel '{name}'"):
-            return self._pyxrt.kernel(self._device, uuid, name)
+            return pyxrt.kernel(*place, name)
 
     def bank(self, kernel: Any, index: int) -> int:
         with _doing(f"find the bank of argument {index}"):
@@ -81,9 +86,10 @@ class PyxrtBinding:
         with _doing("wait for the kernel"):
             return int(run.wait(milliseconds))
 
-    def allocate(self, nbytes: int, bank: int) -> Any:
+    def allocate(self, nbytes: int, bank: int, host_only: bool) -> Any:
+        bo = self._pyxrt.bo
         with _doing(f"allocate {nbytes} bytes in bank {bank}"):
-            return self._pyxrt.bo(self._device, nbytes, self._pyxrt.bo.normal, bank)
+            return bo(self._device, nbytes, bo.host_only if host_only else bo.normal, bank)
 
     def wrap(self, address: int, nbytes: int, bank: int) -> None:
         return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +19,13 @@ _MAGIC = b"xclbin2\0"
 _HEADER = struct.Struct("<8s296xQ136xI4x")  # magic, file size, section count
 _SECTION = struct.Struct("<I20xQQ")  # kind, offset, size
 _METADATA = 2
-_TABLES = {6: ("memory banks", 40), 7: ("wires", 12), 8: ("compute units", 80)}  # content, bytes in a row
+_BANKS = 6
+_BANK = struct.Struct("<24x16s")  # its tag
+_TABLES = {
+    _BANKS: ("memory banks", 40),
+    7: ("wires", 12),
+    8: ("compute units", 80),
+}  # content, bytes in a row
 _MAX_REGISTER_OFFSET = 1 << 16
 _SCALAR, _BUFFERS = 0, (1, 2)  # address qualifiers; the others are streams and local memory
 
@@ -62,11 +70,26 @@ class Argument:
 
 def read_kernels(path: Path) -> dict[str, tuple[Argument, ...]]:
     """The arguments of each kernel, in order, without the streams."""
-    try:
-        with path.open("rb") as file:
-            project = ElementTree.fromstring(_metadata(file).rstrip(b"\0"))
+    with _reading(path) as file:
+        project = ElementTree.fromstring(_section(file, _METADATA).rstrip(b"\0"))
         kernels = project.iterfind("platform/device/core/kernel")
         return {kernel.attrib["name"]: _arguments(kernel) for kernel in kernels}
+
+
+def read_host_banks(path: Path) -> frozenset[int]:
+    """The banks that lie in the host's memory. XRT knows them by their tag, whatever their type."""
+    with _reading(path) as file:
+        table = _section(file, _BANKS)
+        rows = table[8:][: int.from_bytes(table[:4], "little") * _BANK.size]
+        tags = _BANK.iter_unpack(rows.ljust(-(-len(rows) // _BANK.size) * _BANK.size, b"\0"))
+        return frozenset(bank for bank, (tag,) in enumerate(tags) if tag.startswith(b"HOST["))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise XrtError(f"cannot read the xclbin {path}: {error.strerror}") from error
     except (ValueError, LookupError, ElementTree.ParseError) as error:
@@ -76,7 +99,7 @@ def read_kernels(path: Path) -> dict[str, tuple[Argument, ...]]:
         ) from None
 
 
-def _metadata(file: BinaryIO) -> bytes:
+def _section(file: BinaryIO, wanted: int) -> bytes:
     file_size = os.fstat(file.fileno()).st_size
     magic, declared_size, count = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
     if magic != _MAGIC:
@@ -96,7 +119,7 @@ def _metadata(file: BinaryIO) -> bytes:
             raise ValueError(f"its table of {content} is missing or damaged")
     if _METADATA not in sections:
         raise ValueError("it describes no kernel")
-    offset, size = sections[_METADATA]
+    offset, size = sections[wanted]
     file.seek(offset)
     return file.read(size)
 

@@ -15,7 +15,7 @@ METADATA, BANKS, WIRING, UNITS = 2, 6, 7, 8
 _WIDE = ("long", "uint64_t", "double")
 
 
-def sections(names=KERNELS):
+def sections(names=KERNELS, tags=(b"bank0", b"bank1")):
     project = Element("project", name="test")
     core = SubElement(SubElement(SubElement(project, "platform"), "device"), "core")
     units, wires = [], []
@@ -25,7 +25,7 @@ def sections(names=KERNELS):
         units.append(struct.pack("<IIQ64s", 1, 1, base, f"{name}:{name}_1".encode()))
         types = enumerate(KERNELS[name].values())
         wires += [struct.pack("<iii", index, unit, index % 2) for index, kind in types if "*" in kind]
-    banks = [struct.pack("<BB6xQQ16s", 1, 1, 1 << 20, bank << 32, b"bank%d" % bank) for bank in range(2)]
+    banks = [struct.pack("<BB6xQQ16s", 1, 1, 1 << 20, bank << 32, tag) for bank, tag in enumerate(tags)]
     return {
         METADATA: tostring(project),
         BANKS: struct.pack("<i4x", len(banks)) + b"".join(banks),
@@ -59,7 +59,7 @@ def pack(parts):
     return header + table + bodies
 
 
-def write_xclbin(path, names=KERNELS):
+def write_xclbin(path, names=KERNELS, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(pack(sections(names)))
+    path.write_bytes(pack(sections(names, **options)))
     return path

@@ -70,6 +70,7 @@ def using(platform):
         card = Card()
         card.refuses_user_pointers = "nodma" in options
         card.capacity = card.end_state = card.faults = card.wraps = 0
+        card.host_bank = -1
         handles = card.open_handles
         yield binding
         if card.open_handles != handles:

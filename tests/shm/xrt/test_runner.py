@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -240,3 +241,28 @@ def test_closing_under_a_hung_kernel_frees_everything(runner_for, pages):
         runner.run({"a": pages.floats[0], "b": pages.floats[1]})
     runner.close()
     assert Card().used_bytes == used
+
+
+@pytest.mark.parametrize("platform", ["noop-c", "double-c", "double-pyxrt"])
+def test_a_bank_in_host_memory_gets_buffers_of_its_own_kind(platform, pages, tmp_path):
+    xclbin = write_xclbin(tmp_path / "host.xclbin", tags=(b"bank0", b"HOST[0]"))
+    a, b, c = pages.floats[:3]
+    with open_device(platform) as device:
+        if platform in COMPUTING:
+            Card().host_bank = 1
+        kernel = device.open_kernel(xclbin, "scale_add")
+        runner = xrt.KernelRunner(kernel, xrt.Prototype(SCALE_ADD), region_of=pages.region_of)
+        runner.run({"a": a, "b": b}, {"c": c})
+    assert runner.copied_bytes == PAGE * (3 if platform.endswith("pyxrt") else 1)
+    if platform in COMPUTING:
+        np.testing.assert_array_equal(c, 2.5 * a + b)
+
+
+def test_a_new_pyxrt_gets_none_of_the_calls_that_it_deprecates(pages, xclbin, monkeypatch):
+    a, b = pages.floats[:2]
+    with open_device("double-pyxrt") as device:
+        pyxrt = sys.modules["pyxrt"]
+        monkeypatch.setattr(pyxrt.hw_context, "access_mode", None, raising=False)
+        monkeypatch.delattr(pyxrt.device, "load_xclbin")
+        runner = xrt.KernelRunner(device.open_kernel(xclbin, "scale_add"), xrt.Prototype(SCALE_ADD))
+        np.testing.assert_array_equal(runner.run({"a": a, "b": b})["c"], 2.5 * a + b)

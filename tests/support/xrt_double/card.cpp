@@ -15,6 +15,7 @@ extern "C" {
 // Switches for the tests.
 long card_refuses_user_pointers, card_capacity, card_end_state;
 // What happened.
+long card_host_bank = -1;  // It takes only host_only buffers, which are never the caller's pages.
 long card_faults, card_open_handles, card_wraps, card_used_bytes;
 }
 
@@ -178,13 +179,15 @@ int xrtRunClose(Run* run) {
   return closed(run);
 }
 
-void* xrtBOAlloc(void*, size_t size, uint64_t, unsigned bank) {
+void* xrtBOAlloc(void*, size_t size, uint64_t flags, unsigned bank) {
+  if ((flags == 1u << 29) != (long(bank) == card_host_bank)) fault("wrong flags for this bank");
   // Without DMA there are no user pointers, and sizes are multiples of 64.
   return card_refuses_user_pointers && size % 64 ? nullptr : allocate(nullptr, size, bank);
 }
 
 void* xrtBOAllocUserPtr(void*, char* pages, size_t size, uint64_t, unsigned bank) {
   ++card_wraps;
+  if (long(bank) == card_host_bank) fault("a user pointer in a host bank");
   if (card_refuses_user_pointers || uintptr_t(pages) % getpagesize()) return nullptr;
   return allocate(pages, size, bank);
 }

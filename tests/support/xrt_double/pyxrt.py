@@ -50,11 +50,28 @@ class device(_Counted):
         _call(_card.xrtDeviceLoadXclbinFile, self._handle, path.encode())
         return bytes(16)
 
+    def register_xclbin(self, binary):
+        self._registered = binary
+        return bytes(16)
+
+
+xclbin = str
+
+
+class hw_context:
+    """A test gives it `access_mode`, to stand for a release that deprecates `load_xclbin`."""
+
+    def __init__(self, owner, uuid):
+        _call(_card.xrtDeviceLoadXclbinFile, owner._handle, owner._registered.encode())
+        self._owner, self._uuid = owner, uuid
+
 
 class kernel(_Counted):
     _close = _card.xrtKernelClose
 
-    def __init__(self, owner, uuid, name):
+    def __init__(self, *arguments):
+        *place, name = arguments
+        owner, uuid = place if len(place) == 2 else (place[0]._owner, place[0]._uuid)
         self._owner, self._handle = owner, _open(_card.xrtPLKernelOpen, owner._handle, uuid, name.encode())
 
     def group_id(self, index):
@@ -63,7 +80,7 @@ class kernel(_Counted):
 
 class bo(_Counted):
     _close = _card.xrtBOFree
-    normal = 0
+    normal, host_only = 0, 1 << 29
 
     def __init__(self, owner, size, flags_or_offset, bank=None):
         self._owner, self._size = owner, size
@@ -72,7 +89,9 @@ class bo(_Counted):
                 _card.xrtBOSubAlloc, owner._handle, c_size_t(size), c_size_t(flags_or_offset)
             )
         else:
-            self._handle = _open(_card.xrtBOAlloc, owner._handle, c_size_t(size), c_uint64(0), bank)
+            self._handle = _open(
+                _card.xrtBOAlloc, owner._handle, c_size_t(size), c_uint64(flags_or_offset), bank
+            )
 
     def map(self):
         address = _open(_card.xrtBOMap, self._handle).value
