@@ -30,7 +30,11 @@ _NVIDIA = f"install the NVIDIA driver, and replace onnxruntime with its GPU buil
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "cpu", "reinstall onnxruntime", takes_device_id=False),
     "cuda": Provider("CUDAExecutionProvider", "cuda", _NVIDIA),
-    "tensorrt": Provider("TensorrtExecutionProvider", "cuda", f"{_NVIDIA} 'tensorrt-cu13-libs<11'"),
+    "tensorrt": Provider(
+        "TensorrtExecutionProvider",
+        "cuda",
+        f"{_NVIDIA}. Add TensorRT 10: pip install 'tensorrt-cu13-libs<11'",
+    ),
     "migraphx": Provider(
         "MIGraphXExecutionProvider",
         "rocm",
