@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shm.arrays import empty, is_shared, trim
 
 if TYPE_CHECKING:
+    from shm.handover.arrays import share
     from shm.wrappers import (
         InputWrapper,
         LossyConversionError,
@@ -26,11 +27,12 @@ __all__ = [
     "TritonInOut",
     "empty",
     "is_shared",
+    "share",
     "trim",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(import_module("shm.wrappers"), name)
+        return getattr(import_module("shm.handover.arrays" if name == "share" else "shm.wrappers"), name)
     raise AttributeError(f"module 'shm' has no attribute {name!r}")

@@ -51,6 +51,8 @@ def trim() -> None:
     """Give the memory that the pools keep warm back to the system."""
     if owner := sys.modules.get("shm.link.owner"):
         owner.sweep()
+    if handover := sys.modules.get("shm.handover.arrays"):
+        handover.sweep()
     host.pool.trim()
     if cuda := sys.modules.get("shm.cuda.memory"):
         cuda.trim()

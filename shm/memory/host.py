@@ -109,6 +109,12 @@ class _Index:
         self.table = ([region.address for region in regions], regions)
 
 
+def index_regions(add: Any = None, remove: Any = None) -> None:
+    """For another process's region, which is mapped here but is not the pool's."""
+    with pool.lock:
+        _index.update(add, remove)
+
+
 def locate(array: np.ndarray) -> tuple[int, int] | None:
     """The region and offset of an array that can travel by reference."""
     base: Any = array.base

@@ -49,7 +49,7 @@ class _Arena:
         self.free = FreeList(self.region.nbytes)
 
 
-class _Range(weakref.ref):  # type: ignore[type-arg]
+class _Range(weakref.ref):
     """What outlives a block. A finaliser written in Python would swallow a KeyboardInterrupt."""
 
     __slots__ = ("arena", "epoch", "nbytes", "offset")

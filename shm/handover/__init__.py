@@ -1,0 +1,1 @@
+"""Hands shared arrays to other processes as the same pages."""
