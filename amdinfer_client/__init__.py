@@ -26,7 +26,16 @@ from amdinfer_client._errors import (
 )
 from amdinfer_client._overlap import inferAsyncOrdered, inferAsyncOrderedBatched, parallel_infer
 from amdinfer_client._routing import Result
-from amdinfer_client._stage import InferenceStage, Slot
+from amdinfer_client._stage import (
+    DroppedError,
+    InferenceStage,
+    Item,
+    Slot,
+    StageClosedError,
+    StageCollector,
+    StageStats,
+    StateLostError,
+)
 from amdinfer_client._waiting import (
     loadEnsemble,
     serverHasExtension,
@@ -45,6 +54,7 @@ __all__ = [
     "Client",
     "ConnectionError",
     "DataType",
+    "DroppedError",
     "EnvironmentNotSetError",
     "ExternalError",
     "FileNotFoundError",
@@ -60,6 +70,7 @@ __all__ = [
     "InferenceStage",
     "InferenceTensor",
     "InvalidArgumentError",
+    "Item",
     "ModelMetadata",
     "ModelMetadataTensor",
     "ModelNotFoundError",
@@ -72,6 +83,10 @@ __all__ = [
     "Server",
     "ServerMetadata",
     "Slot",
+    "StageClosedError",
+    "StageCollector",
+    "StageStats",
+    "StateLostError",
     "Tensor",
     "TimeoutError",
     "TransportError",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Generator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 API_NAME = "amdinfer"
 
+_LOOP_HELPERS = 4
+"""Threads for the steps of asyncio calls that can only block: connecting, and reading a config."""
+
+Answer = TypeVar("Answer")
 SomeClient = TypeVar("SomeClient", bound="Client")
 
 
@@ -56,6 +60,7 @@ class Client:
         self._router = Router(protocol, self._control)
         self._translator = Translator(self._router, self._control.allow_file)
         self._threads = Threads(parallelism)
+        self._loop_helpers = Threads(_LOOP_HELPERS)
 
     def infer(
         self,
@@ -134,10 +139,27 @@ class Client:
         return self._translator.answers(request, sent, strict=bool(transport))
 
     async def infer_async(
-        self, model: str, inputs: Mapping[str, Any], transport: str | None = None, **options: Any
+        self,
+        model: str,
+        inputs: Mapping[str, Any],
+        transport: str | None = None,
+        *,
+        version: str = "",
+        parameters: Parameters | None = None,
+        request_id: str = "",
+        headers: Mapping[str, str] | None = None,
+        timeout: Timeout = NOT_GIVEN,
+        sequence_id: int | str = 0,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
+        priority: int = 0,
     ) -> Result:
-        """`infer`, for asyncio."""
-        return await self._threads.run(self.infer, model, inputs, transport, **options)
+        """`infer`, for asyncio. A call that waits takes no thread."""
+        if sequence_id or sequence_start or sequence_end or priority:
+            parameters = with_scheduling(parameters, sequence_id, sequence_start, sequence_end, priority)
+        way = transport or self._transport, self._prefer_lane
+        request = Request(model, version, self._limit(timeout), inputs, *way, parameters, request_id, headers)
+        return await self._on_the_loop(self._router.run, request)
 
     def stream_async(
         self, model: str, inputs: Mapping[str, Any], **options: Any
@@ -146,10 +168,19 @@ class Client:
         return iterate(partial(self.stream, model, inputs, **options))
 
     async def modelInferAsync(
-        self, model: str, request: InferenceRequest, version: str = "", **options: Any
+        self,
+        model: str,
+        request: InferenceRequest,
+        version: str = "",
+        *,
+        transport: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: Timeout = NOT_GIVEN,
     ) -> InferenceResponse:
-        """`modelInfer`, for asyncio."""
-        return await self._threads.run(self.modelInfer, model, request, version, **options)
+        """`modelInfer`, for asyncio. A call that waits takes no thread."""
+        way = transport or self._transport, self._prefer_lane
+        sent = Request(model, version, self._limit(timeout), None, *way, headers=headers)
+        return await self._on_the_loop(partial(self._translator.infer, request), sent)
 
     def modelInferStreamAsync(
         self, model: str, request: InferenceRequest, version: str = "", **options: Any
@@ -232,6 +263,7 @@ class Client:
     def close(self) -> None:
         """Drop the connections. Harmless to repeat."""
         self._threads.close()
+        self._loop_helpers.close()
         self._router.close()
         self._protocol.close()
 
@@ -240,6 +272,15 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    async def _on_the_loop(self, run: Callable[[Request], Answer], request: Request) -> Answer:
+        from amdinfer_client._protocols.cooperative import Waiter
+
+        request.waiter = Waiter(request, self._loop_helpers)
+        try:
+            return await request.waiter.run(run, request)
+        finally:
+            request.waiter = None  # They refer to each other, and the request holds its inputs.
 
     def _limit(self, timeout: Timeout) -> float | None:
         return self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)

@@ -26,7 +26,7 @@ class RuntimeError(builtins.RuntimeError):
 class BadStatus(RuntimeError):
     """The server did not give an answer."""
 
-    _tritons_words = ""
+    _tritons_words = _verdict = ""
 
 
 class InvalidArgumentError(RuntimeError, ValueError):

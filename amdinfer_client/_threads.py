@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import queue
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from shm import forks
@@ -15,21 +18,32 @@ Answer = TypeVar("Answer")
 
 
 class Threads:
-    """A pool that starts when first used, and again after `close` or a fork."""
+    """A pool that starts when first used, and again after `close` or a fork.
 
-    def __init__(self, size: int) -> None:
+    Unlike the standard one's, its threads are daemons: a call that hangs must not outlast Ctrl-C.
+    """
+
+    def __init__(self, size: int, name: str = "amdinfer-client") -> None:
         self._size = size
+        self._name = name
         self.reset_in_child()
         forks.watch(self)
 
     def reset_in_child(self) -> None:
         self._lock = threading.Lock()
-        self._pool: ThreadPoolExecutor | None = None
+        self._forget_threads()
 
     def submit(self, call: Callable[..., Answer], *args: Any, **kwargs: Any) -> Future[Answer]:
+        future: Future[Answer] = Future()
         with self._lock:
-            self._pool = self._pool or ThreadPoolExecutor(self._size, "amdinfer-client")
-            return self._pool.submit(call, *args, **kwargs)
+            if self._idle:
+                self._idle.pop()
+            elif self._count < self._size:
+                shared = self._tasks, self._idle, weakref.ref(self, self._tasks.put)
+                threading.Thread(target=_serve, args=shared, name=self._name, daemon=True).start()
+                self._count += 1
+            self._tasks.put((future, partial(call, *args, **kwargs)))
+        return future
 
     def map(self, call: Callable[[Item], Answer], items: Iterable[Item], in_flight: int) -> list[Answer]:
         """The answers in order, or the first error in order; what has not begun by then never does."""
@@ -53,10 +67,33 @@ class Threads:
         return await asyncio.wrap_future(self.submit(call, *args, **kwargs))
 
     def close(self) -> None:
+        """What has been submitted still runs."""
         with self._lock:
-            pool, self._pool = self._pool, None
-        if pool:
-            pool.shutdown(wait=False)
+            self._tasks.put(None)
+            self._forget_threads()
+
+    def _forget_threads(self) -> None:
+        self._count = 0
+        self._idle: deque[None] = deque(maxlen=self._size)
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+
+def _serve(tasks: queue.SimpleQueue[Any], idle: deque[None], pool: weakref.ref[Threads]) -> None:
+    """Ends when the pool is closed, or when `pool` reports its death on the queue."""
+    while type(task := tasks.get()) is tuple:
+        _complete(*task)
+        del task
+        idle.append(None)
+    tasks.put(None)  # For the next thread.
+
+
+def _complete(future: Future[Any], call: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+            del future  # The error's traceback holds this frame.
 
 
 async def iterate(start: Callable[[], Generator[Item, None, None]]) -> AsyncGenerator[Item, None]:

@@ -7,3 +7,7 @@ class BadInput(ValueError):
 
 class WorkerError(RuntimeError):
     """The worker cannot load or run, for a reason that the message explains."""
+
+
+class StateLost(WorkerError):
+    """A request continues a sequence that this instance has not seen start."""

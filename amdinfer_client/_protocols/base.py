@@ -5,11 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from amdinfer_client import _errors as errors
+
+if TYPE_CHECKING:
+    from amdinfer_client._protocols.cooperative import Waiter
 
 API_KEY_HEADER = "amdinfer-api-key"
 API_KEY_VARIABLE = "AMDINFER_API_KEY"
@@ -51,6 +54,8 @@ class Call:
     """If set, the outputs to ask for, each as that many best classes: BYTES of "score:index:label"."""
     answered_version: str = ""
     """The protocol sets this to the version of the model that gave the latest answer."""
+    waiter: Waiter | None = None
+    """If set, the call waits on an asyncio loop."""
 
     def asked_outputs(self) -> tuple[tuple[str, SharedTensor | int | None], ...]:
         """Each output's place, or its number of classes, or None for the wire. Empty asks for all."""

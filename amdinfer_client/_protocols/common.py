@@ -144,7 +144,9 @@ def status_error(status: str, message: str) -> errors.BadStatus:
     if verdict == Status.OVERLOADED:
         return errors.BadStatus(f"{message}: {_OVERLOADED}")
     if verdict:
-        return (errors.RequestRejectedError if verdict == Status.REJECTED else errors.BadStatus)(message)
+        error = (errors.RequestRejectedError if verdict == Status.REJECTED else errors.BadStatus)(message)
+        error._verdict = verdict
+        return error
     error = _tritons_error(status, message)
     error._tritons_words = message
     return error

@@ -22,6 +22,8 @@ from shm import forks
 if TYPE_CHECKING:
     import ssl
 
+    from amdinfer_client._protocols.cooperative import Waiter
+
 _CHUNK_BYTES = 64 << 10
 _LONGEST_HEAD = 1 << 20
 _HTTP2_SETTINGS = b"\4\0\0\0\0\0"
@@ -38,12 +40,12 @@ class Connections:
         self._idle: list[socket.socket] = []
         forks.watch(self)
 
-    def take(self, timeout: float | None) -> socket.socket:
+    def take(self, timeout: float | None, waiter: Waiter | None = None) -> socket.socket:
         while True:
             try:
                 connection = self._idle.pop()
             except IndexError:
-                return self._connect(timeout)
+                return waiter.on_thread(self._connect, timeout) if waiter else self._connect(timeout)
             # An idle connection has something to read only if the server has closed it.
             poller = select.poll()
             poller.register(connection, select.POLLIN)
@@ -111,6 +113,7 @@ class Exchange:
     status = 0
     left: int | None = None
     """How much of the body is still in the socket, if the response says."""
+    waiter: Waiter | None = None
     _is_sent = _is_complete = _keeps_alive = False
 
     def __init__(self, pool: Connections, parts: Sequence[bytes | memoryview], timeout: float | None) -> None:
@@ -125,7 +128,7 @@ class Exchange:
         self._timeout, self._started = timeout, time.monotonic()
 
     def __enter__(self) -> Exchange:
-        self._socket = self._pool.take(self._timeout)
+        self._socket = self._pool.take(self._timeout, self.waiter)
         self._parser: Any = httptools.HttpResponseParser(self)
         try:
             self._send()
@@ -226,6 +229,8 @@ class Exchange:
         return received
 
     def _timed(self) -> socket.socket:
+        if self.waiter:
+            return self.waiter.socket(self._socket)
         left = None if self._timeout is None else self._started + self._timeout - time.monotonic()
         if left is not None and left <= 0:
             raise TimeoutError

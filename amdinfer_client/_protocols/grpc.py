@@ -89,7 +89,16 @@ class GrpcProtocol(Protocol):
 
     def infer(self, call: Call, timeout: float | None) -> dict[str, np.ndarray | SharedTensor]:
         request, metadata = grpc_messages.encode_request(call), self._metadata_for(call)
-        response = self._invoke(self._open().infer, request, timeout, metadata, runs_model=True)
+        if call.waiter is None:
+            response = self._invoke(self._open().infer, request, timeout, metadata, runs_model=True)
+        else:
+            started = time.monotonic()
+            try:
+                response = call.waiter.until_done(self._open().infer.future(request, timeout, metadata))
+            except grpc.RpcError as error:
+                raise call.waiter.on_thread(self._translate, error, timeout, started) from None
+            except grpc.FutureCancelledError:
+                raise common.unreachable(self.address, "the client was closed", may_have_run=True) from None
         return grpc_messages.decode_response(response, call)
 
     def stream(

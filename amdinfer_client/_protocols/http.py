@@ -83,7 +83,9 @@ class HttpProtocol(Protocol):
         common.check_wire_size(sum(map(len, body)))
         headers = f"{self._lines_for(call)}Inference-Header-Content-Length: {len(body[0])}\r\n"
         path = f"/v2/models/{_in_path(call.model, call.version)}/infer"
-        with self._exchange("POST", path, timeout, body, headers) as response:
+        response = self._exchange("POST", path, timeout, body, headers)
+        response.waiter = call.waiter
+        with response:
             if response.status == 200:
                 return _read_outputs(response, call)
             failure = self._failure(response)

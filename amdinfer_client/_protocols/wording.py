@@ -43,6 +43,9 @@ POOL_FULL = _starts(
 )
 UNKNOWN_REGION = _starts(r"Unable to find (?:\w+ )?shared memory region: 'amdinfer-", before=_ID)
 REGION_TOO_SMALL = _starts(r"shared memory size specified with the request for output '", before=_IN_A_STEP)
+UNKNOWN_SEQUENCE = _starts(
+    r"inference request for sequence \S+ to model '[^']*' must specify the START flag", before=_IN_A_STEP
+)
 SENT_AS_UNAVAILABLE = _starts(
     *(each.pattern for each in (UNKNOWN_MODEL, NOT_SERVING, RESTRICTED, QUEUE_FULL, QUEUE_TIMEOUT))
 )

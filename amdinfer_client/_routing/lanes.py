@@ -34,12 +34,14 @@ class Lanes:
             lane = self._take_least_busy() if self._has_choice else self.idle.pop()
         except IndexError:
             lane = self.open(request)
-        sent = False
+        sent, waiter = False, request.waiter
         try:
-            lane.send(frame, request.end, loan)
+            lane.send(frame, request.end, loan, waiter.until_ready if waiter else None)
             sent = True
-            # Threads that spin side by side only take the interpreter from one another.
-            reply = lane.receive(request.end, len(self.idle) + 1 >= len(self._open))
+            if waiter:
+                reply = lane.receive_when(waiter.until_ready)
+            else:  # Threads that spin side by side only take the interpreter from one another.
+                reply = lane.receive(request.end, len(self.idle) + 1 >= len(self._open))
         except BaseException as error:
             lane.close()
             raise self.explain(error, sent) from None
@@ -125,9 +127,8 @@ class Lanes:
             note = self._reference.ask(Descriptor(Purpose.OPEN_LANE, owner.address, lane=number), request)
             for _ in range(_CALL_BACK_WAITS):
                 try:
-                    return Lane(
-                        arrival.get(timeout=min(request.left() or 1, _WAIT_SECONDS)), note["instance"]
-                    )
+                    seconds = min(request.left() or 1, _WAIT_SECONDS)
+                    return Lane(request.blocking(arrival.get, True, seconds), note["instance"])
                 except queue.Empty:
                     if owner.last_refusal:
                         break

@@ -6,13 +6,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from amdinfer_client._limits import Deadline
 from amdinfer_client._protocols.base import Call, Parameters
 from amdinfer_client._routing.inputs import as_arrays, checked_parameters
 from amdinfer_client._routing.signature import Signature
 from shm.tensors.contract import Plan
+
+if TYPE_CHECKING:
+    from amdinfer_client._protocols.cooperative import Waiter
+
+Answer = TypeVar("Answer")
 
 
 @dataclass
@@ -39,7 +44,9 @@ class Request(Deadline):
     """The caller's model and version, if `key` has become that version's own endpoint."""
     in_config_shapes = False
     """Whether the inputs came in the shapes of the config's `dims`, so that the outputs must too."""
-    misses = waits = lost_runs = 0
+    waiter: Waiter | None = None
+    """Set while the call runs on an asyncio loop, which it must not block."""
+    misses = waits = lost_runs = second_looks = 0
     _checked_for: Signature | None = None
 
     def __init__(
@@ -77,6 +84,12 @@ class Request(Deadline):
                     signature.check_cacheable(self.parameters or {})
             self._checked, self._checked_for = (arrays, signature.plan_for(arrays)), signature
         return self._checked
+
+    def blocking(self, step: Callable[..., Answer], *args: Any) -> Answer:
+        """Take a step that may block, off the loop if the call is on one. It must not use `waiter`."""
+        if (waiter := self.waiter) is None:
+            return step(*args)
+        return waiter.on_thread(step, *args)
 
     def call(self, inputs: Mapping[str, Any]) -> Call:
         return Call(self.key[0], inputs, self.key[1], self.parameters, self.id, self.headers)

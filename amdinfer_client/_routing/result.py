@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 WIRE, TRITON_SHM, REFERENCE, LANE = "wire", "triton-shm", "reference", "lane"
@@ -17,9 +16,8 @@ class Result(dict[str, Any]):
     """Why that transport was chosen, or why an input had to be copied. Empty if there is nothing to say."""
     version: str = ""
     """The version of the model that answered."""
-
-
-def result_of(outputs: Mapping[str, Any], transport: str, reason: str = "") -> Result:
-    result = Result(outputs)
-    result.transport, result.reason = transport, reason
-    return result
+    context: Any = None
+    source: Any = None
+    """These two are those of a stage's item."""
+    index: int | None = None
+    """That item's position in its source."""

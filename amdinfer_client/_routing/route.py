@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,9 @@ from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import LANE, REFERENCE, WIRE, Result
 from amdinfer_client._routing.signature import Signature
 from amdinfer_client._routing.triton_shm import TritonShm
+
+_ASYNC_LANES, _ASYNC_REQUESTS = 64, 256
+"""For each model, client and asyncio loop."""
 
 
 class Route:
@@ -39,7 +42,9 @@ class Route:
         if request.translate:
             request.translate(request, signature)
         transport, reason = self.chooser.choose(request)
-        if transport == LANE:
+        if request.waiter:
+            result = self._in_turn(transport, request, request.waiter.in_turn)
+        elif transport == LANE:
             result = (self._lanes or self.lanes(request)).infer(request)
         else:
             result = self._through_triton(transport, request)
@@ -70,6 +75,14 @@ class Route:
     def close(self) -> None:
         if self._lanes:
             self._lanes.close()
+
+    def _in_turn(self, transport: str, request: Request, in_turn: Callable[..., Any]) -> Result:
+        """A loop may hold any number of calls, and each that is under way takes a socket and memory."""
+        if transport in (LANE, REFERENCE) and self._reference is None:
+            in_turn((self, "first"), 1, self._by_reference, request)
+        if transport == LANE:
+            return in_turn((self, LANE), _ASYNC_LANES, self.lanes(request).infer, request)
+        return in_turn(self, _ASYNC_REQUESTS, self._through_triton, transport, request)
 
     def _through_triton(self, transport: str, request: Request) -> Result:
         arrays, plan = request.check(self.signature)

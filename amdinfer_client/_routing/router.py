@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from amdinfer_client import _errors as errors
-from amdinfer_client._control.operations import Control, endpoint_apart
+from amdinfer_client._control.operations import Absence, Control, endpoint_apart
 from amdinfer_client._protocols.base import Protocol, garbled
 from amdinfer_client._protocols.common import GARBLED
 from amdinfer_client._routing.request import Request
@@ -47,15 +47,22 @@ class Router:
     def recover(self, error: errors.BadStatus, route: Route | None, request: Request) -> None:
         """Return if the request is to be sent again, and raise if not."""
         try:
-            if not (route and self._adapt(error, route, request)):
+            if not (route and request.blocking(self._adapt, error, route, request)):
                 raise error
         except errors.TimeoutError:
             raise errors.TimeoutError(
                 f"no answer from model '{request.key[0]}' at {self._protocol.address} within "
                 f"{request.timeout} s; pass a longer timeout"
             ) from None
-        except (errors.ConnectionError, errors.ModelNotFoundError) as loss:
-            if not _wait_out(loss, request):
+        except errors.ConnectionError as loss:
+            request.lost_runs += loss.may_have_run
+            if not _wait_out(request, is_coming=True):
+                raise
+        except errors.ModelNotFoundError as missing:
+            coming, cause = request.blocking(self._absence, request)
+            if cause and not coming:
+                raise errors.ModelNotFoundError(f"{missing}. It failed to load: {cause}") from None
+            if not _wait_out(request, coming):
                 raise
         finally:
             del error  # Its traceback holds this frame, and a cycle would keep the request's memory.
@@ -78,16 +85,18 @@ class Router:
 
     def signature(self, request: Request, refresh: bool = False) -> Signature:
         def attempt(route: Route, _: Request) -> Signature:
-            return self._refresh(route, request, thorough=False) if is_cached else route.signature
+            return request.blocking(self._refresh, route, request, False) if is_cached else route.signature
 
         is_cached = refresh and request.key in self._routes
         return self.run(request, attempt)
 
     def route(self, request: Request) -> Route:
-        model, version = request.key
-        if version and request.key not in self._routes and self._runs_apart(request):
-            request.asked_key, request.key = request.key, (endpoint_apart(model, version), version)
-        return self._routes.get(request.key) or self._keep(self._read(request, self._config(request)))
+        def known_or_found() -> Route:
+            return self._routes.get(request.key) or request.blocking(self._find, request)
+
+        # Of a thousand first calls on a loop, one asks the server.
+        waiter = request.waiter
+        return waiter.in_turn((self, request.key), 1, known_or_found) if waiter else known_or_found()
 
     def forget(self, model: str) -> None:
         for route in list(self._routes.values()):
@@ -128,6 +137,19 @@ class Router:
             # If the model is still called in the same way, it was the model itself that refused.
             return self._refresh(route, request, thorough=True).manner != route.signature.manner
         return False
+
+    def _find(self, request: Request) -> Route:
+        model, version = request.key
+        if version and self._runs_apart(request):
+            request.asked_key, request.key = request.key, (endpoint_apart(model, version), version)
+        return self._routes.get(request.key) or self._keep(self._read(request, self._config(request)))
+
+    def _absence(self, request: Request) -> Absence:
+        model, version = request.asked_key or request.key
+        try:
+            return self._control.absence(model, request.left(), version)
+        except errors.BadStatus as error:
+            return Absence(isinstance(error, errors.ConnectionError), None)
 
     def _runs_apart(self, request: Request) -> bool:
         model, version = request.key
@@ -189,16 +211,17 @@ class Router:
         route.close()
 
 
-def _wait_out(loss: errors.BadStatus, request: Request) -> bool:
+def _wait_out(request: Request, is_coming: bool) -> bool:
     """Pause while a stage's worker or server comes back. False if it may not wait, or not any longer."""
     if (patience := request.patience) is None:
         return False
-    # A missing model is one that is coming back only if its worker or server has just been lost.
-    if isinstance(loss, errors.ConnectionError):
+    if is_coming:
         patience.down_since = patience.down_since or time.monotonic()
-        request.lost_runs += loss.may_have_run
-    since = patience.down_since
-    if request.lost_runs > patience.resends or since is None or time.monotonic() - since > patience.reconnect:
+    # Otherwise a missing model is awaited only if its worker or server has just been lost.
+    if (since := patience.down_since) is None:
+        request.second_looks += 1  # It may have arrived between the failure and the question.
+        return request.second_looks == 1
+    if request.lost_runs > patience.resends or time.monotonic() - since > patience.reconnect:
         return False
     time.sleep(_LONGEST_PAUSE)
     request.misses = 0

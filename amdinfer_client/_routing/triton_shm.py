@@ -223,13 +223,18 @@ class TritonShm:
         except errors.RequestRejectedError as error:
             if not wording.says(error, wording.UNKNOWN_REGION):
                 raise
-            self.close(request)  # The server has restarted, or another replica answered.
+            request.blocking(self.close, request)  # The server has restarted, or another replica answered.
             cause = "the server that answered is not the one that registered the shared memory"
             raise (MemoryUnreachable if request.misses else Stale)(cause) from None
         finally:
-            self._registry.unregister_closed(request)
+            if self._registry.closed:
+                with contextlib.suppress(errors.TimeoutError):
+                    request.blocking(self._registry.unregister_closed, request)
 
-    def _allocate(self, nbytes: int, device: int | None, deadline: Deadline) -> Block:
+    def _allocate(self, nbytes: int, device: int | None, request: Request) -> Block:
+        return request.blocking(self._take_block, nbytes, device, request)  # It may register a region.
+
+    def _take_block(self, nbytes: int, device: int | None, deadline: Deadline) -> Block:
         if (pool := self._pools.get(device)) is None:
             # Triton's Python backend needs room in /dev/shm too, and Docker gives it only 64 MB.
             spare = (

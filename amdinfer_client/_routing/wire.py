@@ -45,6 +45,7 @@ def infer(protocol: Protocol, signature: Signature, request: Request) -> Result:
 
 
 def send(protocol: Protocol, call: Call, request: Request) -> dict[str, Any]:
+    call.waiter = request.waiter
     try:
         return protocol.infer(call, request.left())
     except errors.BadStatus as error:

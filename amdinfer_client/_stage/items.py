@@ -1,90 +1,104 @@
-"""From a stage's items to requests, and from their results back."""
+"""What goes through a stage: the user's item, the stage's record of it, and the requests that carry it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future
+from math import inf
 from typing import Any
 
-import numpy as np
-
-import shm
-from amdinfer_client import _errors as errors
-from amdinfer_client._routing import Result, Signature
-from amdinfer_client._routing.inputs import as_arrays
-from amdinfer_client._routing.result import result_of
-from amdinfer_client._stage.slots import Slot
-from shm.limits import INLINE_BYTES
-from shm.memory import host
-from shm.tensors.dtypes import TRITON_NAMES
-from shm.tensors.model_config import usual_rows
-
-Piece = dict[str, Any]
+Arrays = dict[str, Any]
 
 
 class Item:
-    """One item, while its pieces are in flight."""
+    """Inputs, with what the stage should know of them. Only the inputs are sent.
 
-    __slots__ = ("error", "index", "pieces", "results", "slot", "unanswered")
+    `context` comes back on the result or the error. `source` says whose item it is, for fairness and for
+    `overload="latest"`. Items with one `key` are one Triton sequence, which `last` ends.
+    """
 
-    def __init__(self, index: int, given: object) -> None:
-        self.index = index
-        self.slot = given if type(given) is Slot else None
-        self.pieces: list[Piece] = []
-        self.unanswered = 0
-        self.results: list[Result] = []
-        self.error: Exception | None = None
+    __slots__ = ("_born", "context", "inputs", "key", "last", "source")
 
-    def release(self) -> None:
-        self.pieces = []
-        if self.slot is not None:
-            self.slot.release()
-            self.slot = None
-
-
-def split(given: Any, signature: Signature, names: Mapping[str, str], batch_size: int | None) -> list[Piece]:
-    if names and isinstance(given, Mapping):
-        renamed = {names.get(name, name): value for name, value in given.items()}
-        if len(renamed) < len(given):
-            raise errors.RequestRejectedError(f"input_names gives two of {list(given)} the same name")
-        given = renamed
-    arrays = as_arrays(given, signature)
-    limit = batch_size or usual_rows(signature.config)
-    longest = 0
-    for name, array in arrays.items():
-        # The producer may fill this array again while the request is still on its way.
-        if type(array) is np.ndarray and (array.base is None or not host.locate(array)):
-            arrays[name] = array.copy() if array.nbytes <= INLINE_BYTES else _shared_copy(array)
-        if limit and array.ndim and len(array) > longest:
-            longest = len(array)
-    if longest <= limit:
-        return [arrays]
-    if any(array.shape[:1] != (longest,) for array in arrays.values()):
-        rows = {name: array.shape[:1] for name, array in arrays.items()}
-        raise errors.RequestRejectedError(f"a batch can be split only if its inputs have equal rows: {rows}")
-    starts = range(0, longest, limit)
-    return [{name: array[start : start + limit] for name, array in arrays.items()} for start in starts]
+    def __init__(
+        self,
+        inputs: Mapping[str, Any],
+        context: Any = None,
+        *,
+        source: Hashable = None,
+        key: Hashable = None,
+        last: bool = False,
+    ) -> None:
+        self.inputs = inputs
+        self.context = context
+        self.source = source
+        self.key = key
+        self.last = last
+        self._born = 0.0
 
 
-def join(results: list[Result], names: Mapping[str, str]) -> Result:
-    first = results[0]
-    if len(results) == 1 and not names:
-        return first
-    outputs = {}
-    for name, array in first.items():
-        try:
-            # NumPy hands CuPy's arrays to CuPy.
-            joined = array if len(results) == 1 else np.concatenate([result[name] for result in results])
-        except (KeyError, ValueError) as error:
-            raise errors.BadStatus(f"the parts of output '{name}' cannot be joined: {error}") from None
-        outputs[names.get(name, name)] = joined
-    if len(outputs) < len(first):
-        raise errors.InvalidArgumentError(f"output_names gives two of {list(first)} the same name")
-    return result_of(outputs, first.transport, first.reason)
+class Room:
+    """How much of a source's input the stage holds. One thread takes and one gives back: no lock."""
+
+    __slots__ = ("is_awaited", "returned", "taken", "wake")
+
+    def __init__(self, wake: Callable[[], object]) -> None:
+        self.taken = self.returned = 0
+        self.wake = wake
+        self.is_awaited = False
+
+    def must_wait(self, capacity: int) -> bool:
+        """If true, `wake` will be called."""
+        if self.taken - self.returned < capacity:
+            return False
+        self.is_awaited = True
+        return self.taken - self.returned >= capacity
+
+    def give_back(self, weight: int) -> None:
+        self.returned += weight
+        if self.is_awaited:
+            self.is_awaited = False
+            self.wake()
 
 
-def _shared_copy(array: np.ndarray) -> np.ndarray:
-    if array.dtype not in TRITON_NAMES:
-        return array.copy()
-    copy = shm.empty(array.shape, array.dtype)
-    np.copyto(copy, array)
-    return copy
+class Work:
+    """One item, from its arrival until its outcome is taken. The defaults suit most items."""
+
+    index: int
+    line: Hashable
+    """The queue in which it waits."""
+    since: float
+    born: float
+    """When it, or what it was made from, reached the first stage of its chain."""
+    room: Room
+    arrays: Arrays
+    form: Any = None
+    weight = 1
+    """Its share of a request: its rows if the stage gathers, and otherwise 1."""
+    context: Any = None
+    source: Hashable = None
+    slot: Any = None
+    sequence: Any = None
+    last = False
+    future: Future[Any] | None = None
+    parts: list[Any]
+    unanswered = 0
+    outcome: Any = None
+    """A Result or an exception."""
+    riders: Any = ()
+    """The items of the same form that came straight after it, to be gathered with it. Each is only a tuple
+    of its context, source, `since`, `born` and the bytes of each input: a Work would cost twice as much."""
+    takes_riders = False
+    later_results: Any = ()
+    """Those of the riders."""
+
+
+class Job:
+    """One request: an item, a part of one, or several gathered."""
+
+    __slots__ = ("expires", "inputs", "part", "works")
+
+    def __init__(self, works: list[Work], inputs: Arrays, part: int | None = None) -> None:
+        self.works = works
+        self.inputs = inputs
+        self.part = part
+        self.expires = inf

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from amdinfer_client._protocols.base import Parameters
 from amdinfer_client._routing import Result, Router, Signature
 from amdinfer_client._routing.request import Patience, Request
 from amdinfer_client._routing.route import Route
-from amdinfer_client._stage.items import Piece
+from amdinfer_client._stage.items import Arrays
 
 
 @dataclass
@@ -20,30 +21,31 @@ class Sender:
     parameters: Parameters | None
     timeout: float | None
     patience: Patience
-    _signature: Signature | None = None
+    known: Signature | None = None
+    """The latest signature that was seen."""
 
     def signature(self) -> Signature:
-        """The latest one that was seen. Only the first call needs the server."""
-        if self._signature is None:
-            self._signature = self.router.signature(self.request({}))
+        """Only the first call needs the server."""
+        if self.known is None:
+            self.known = self.router.signature(self.request({}))
             self.patience.down_since = None
-        return self._signature
+        return self.known
 
-    def request(self, piece: Piece) -> Request:
+    def request(self, inputs: Arrays) -> Request:
         request = Request(
-            self.model, self.version, self.timeout, piece, self.transport, True, self.parameters
+            self.model, self.version, self.timeout, inputs, self.transport, True, self.parameters
         )
         request.patience = self.patience
         return request
 
-    def infer(self, piece: Piece) -> Result:
-        return self.run(self.request(piece))
+    def run(self, request: Request, check: Callable[[], object]) -> Result:
+        """`check` comes before each attempt, and raises if the request is no longer wanted."""
 
-    def run(self, request: Request) -> Result:
-        result = self.router.run(request, self._attempt)
+        def attempt(route: Route, request: Request) -> Result:
+            self.known = route.signature
+            check()
+            return route.infer(request)
+
+        result = self.router.run(request, attempt)
         self.patience.down_since = None
         return result
-
-    def _attempt(self, route: Route, request: Request) -> Result:
-        self._signature = route.signature
-        return route.infer(request)

@@ -11,7 +11,7 @@ from pathlib import Path
 from traceback import FrameSummary, TracebackException
 from types import CodeType
 
-from amdinfer_worker.errors import BadInput, WorkerError
+from amdinfer_worker.errors import BadInput, StateLost, WorkerError
 from amdinfer_worker.running.pulse import DIRECTORY_VARIABLE
 from shm.protocol.frames import MalformedFrame, Status
 from shm.tensors.contract import Mismatch
@@ -43,6 +43,8 @@ class Faults:
         """
         if isinstance(error, CALLERS_FAULTS):
             return Status.REJECTED, self._in_users_terms(str(error))
+        if isinstance(error, StateLost):
+            return Status.STATE_LOST, str(error)
         summary = self.log(f"{name_requests(request_ids)} failed", error, blamed)
         return Status.FAILED, summary if isinstance(
             error, WorkerError

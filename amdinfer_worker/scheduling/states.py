@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amdinfer_worker.errors import WorkerError
+from amdinfer_worker.errors import StateLost, WorkerError
 from amdinfer_worker.running.jobs import Job
 from amdinfer_worker.scheduling.sequences import Sequencing, State, blank_of
 from amdinfer_worker.worker import Arrays, Inputs, SequenceStep
@@ -22,6 +22,8 @@ from shm.tensors.contract import Contract
 
 _IDLE_MICROSECONDS = 1_000_000
 """Triton's default."""
+_SPARE_IDS = 10_000
+"""An id alone is cheap to keep, and one whose request runs for long must not be taken for idle."""
 
 
 class Supplied(NamedTuple):
@@ -57,6 +59,8 @@ class Sequences:
         self._capacity = max(
             int(fields.get("oldest", {}).get("max_candidate_sequences", 0)), contract.max_batch_size, 1
         )
+        if not self._states:
+            self._capacity += _SPARE_IDS
         self._idle_seconds = (
             int(fields.get("max_sequence_idle_microseconds", 0)) or _IDLE_MICROSECONDS
         ) / 1e6
@@ -64,11 +68,11 @@ class Sequences:
     def begin(self, step: SequenceStep) -> Supplied:
         """The control inputs and the state. Even a request that is then refused may start or end one."""
         state: Arrays = self._initial
-        if self._states:
+        if self._states or step.id:  # Triton carries on with a sequence whose worker has been replaced.
             held = self._held.pop(step.id, None)
             if not step.start:
                 if held is None:
-                    raise WorkerError(f"the state of the sequence {step.id!r} is lost; start it again")
+                    raise StateLost(f"the state of the sequence {step.id!r} is lost; start it again")
                 state = held[1]
             if not step.end:
                 self._held[step.id] = monotonic(), state

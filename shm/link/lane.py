@@ -6,6 +6,7 @@ import contextlib
 import select
 import socket
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 
 from shm import forks
@@ -17,6 +18,9 @@ _READ_BYTES = 1 << 16
 _NO_WAIT = int(socket.MSG_DONTWAIT)
 _SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _sizes = SIZES.unpack_from
+
+UntilReady = Callable[[int, bool], object]
+"""Another way to wait until a file can be read or, if the flag is set, written."""
 
 
 class LaneClosed(Exception):
@@ -38,7 +42,9 @@ class Lane:
         self._readable.register(connection, select.POLLIN)
         forks.watch(self)
 
-    def send(self, frame: bytes, end: float, held: object = None) -> None:
+    def send(
+        self, frame: bytes, end: float, held: object = None, until_ready: UntilReady | None = None
+    ) -> None:
         self.owed.append(held)
         try:
             try:
@@ -46,11 +52,16 @@ class Lane:
             except BlockingIOError:
                 sent = 0
             if sent < len(frame):
-                self._send_rest(memoryview(frame)[sent:], end)
+                self._send_rest(memoryview(frame)[sent:], end, until_ready)
         except TimeoutError:
             raise
         except OSError as error:
             raise LaneClosed from error
+
+    def send_all(self, frames: list[bytes], end: float, held: list[object]) -> None:
+        """In one write. If that is cut short, LaneClosed does not prove that the worker got none."""
+        self.owed.extend(held[:-1])
+        self.send(b"".join(frames), end, held[-1])
 
     def receive(self, end: float, spin: bool = True) -> bytearray:
         """The next reply."""
@@ -80,6 +91,13 @@ class Lane:
                 raise LaneClosed
             unread += data
 
+    def receive_when(self, until_ready: UntilReady) -> bytearray:
+        """The reply to the one frame that is owed."""
+        while True:
+            until_ready(self.fileno(), False)
+            if replies := self.arrived():
+                return replies[0]
+
     def fileno(self) -> int:
         return self._connection.fileno()
 
@@ -99,9 +117,10 @@ class Lane:
             raise LaneClosed
         return replies
 
-    def has_reply(self) -> bool:
-        """Whether a reply, or the end of the lane, has begun to arrive."""
-        return bool(self._unread or self._readable.poll(0))
+    @property
+    def has_unread(self) -> bool:
+        """A long `send` takes replies in, and polling does not show those."""
+        return bool(self._unread)
 
     def abandon(self, held: object = None) -> None:
         """Close the lane. `held`, and what is owed, stay alive until the worker can no longer touch them."""
@@ -123,12 +142,12 @@ class Lane:
 
     __del__ = close
 
-    def _send_rest(self, rest: memoryview, end: float) -> None:
+    def _send_rest(self, rest: memoryview, end: float, until_ready: UntilReady | None) -> None:
         """Go on reading meanwhile: a worker whose replies are not taken stops reading too."""
         poller = select.poll()
         poller.register(self._connection, select.POLLIN | select.POLLOUT)
         while rest:
-            _wait(poller, end)
+            until_ready(self.fileno(), True) if until_ready else _wait(poller, end)
             with contextlib.suppress(BlockingIOError):
                 self._unread += self._connection.recv(_READ_BYTES, _NO_WAIT)
             with contextlib.suppress(BlockingIOError):

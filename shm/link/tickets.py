@@ -72,7 +72,7 @@ class Ledger:
         for ticket, (settled, _) in self._held.copy().items():
             _, running, link = self._cells[ticket.cell].tolist()
             is_in_use = running == ticket.number and link in live_links
-            if now > settled and not is_in_use and self._held.pop(ticket, None):
+            if now > settled and not is_in_use and self._held.pop(ticket, None) is not None:
                 self._withdrawn.append(ticket.cell)
 
 

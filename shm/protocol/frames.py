@@ -42,6 +42,7 @@ class Status:
 
     REJECTED = "rejected"
     FAILED = "failed"
+    STATE_LOST = "state-lost"
     OVERLOADED = "overloaded"
     UNREACHABLE = "unreachable"
     NO_DEVICE = "no-device"

@@ -123,7 +123,8 @@ def test_a_request_that_is_running_keeps_its_input_after_a_timeout(probes, tmp_p
     asked = {"until": str(tmp_path / "go"), "started": str(tmp_path / "started")}
     with amd.HttpClient(probes.http, transport="reference") as client:
         client.infer("probe", {"x": filled(1)})
-        x = filled(2)
+        gc.collect()
+        x, neighbour = filled(2), filled(0)  # Without a neighbour, `trim` would drop the whole region.
         place = host.locate(x)
         try:
             with pytest.raises(amd.TimeoutError):
@@ -138,6 +139,7 @@ def test_a_request_that_is_running_keeps_its_input_after_a_timeout(probes, tmp_p
         finally:
             (tmp_path / "go").touch()
         wait_until(lambda: shm.trim() or host.locate(filled(3)) == place, 30, "the input to come back")
+        assert host.locate(neighbour)[0] == place[0]
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -184,6 +184,7 @@ def test_abandoning_a_stream_returns_every_slot(probes, http, transport):
 
 
 def test_borrowing_waits_for_a_slot_and_names_what_it_lacks(http):
+    http.modelMetadata("foreign")  # So that only the wait for a slot has to fit the timeout.
     stage = InferenceStage(http, "foreign", max_in_flight=1, timeout=0.2)
     slot = stage.borrow()
     assert slot["x"].shape == (1, 50_000)

@@ -1,0 +1,36 @@
+"""Wakes a thread that polls sockets."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+
+# Unlike `os.write`, this keeps the interpreter's lock. A producer with more items at hand can then add them
+# all before the woken thread runs, which saves two switches of threads for each.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.eventfd_write.argtypes = ctypes.c_int, ctypes.c_uint64
+
+
+class Waker:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A signal handler may close a stage.
+        self.fd: int = _libc.eventfd(0, os.O_CLOEXEC)
+        if self.fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def wake(self) -> None:
+        """From any thread, even after `close`."""
+        with self._lock:
+            if self.fd >= 0:
+                _libc.eventfd_write(self.fd, 1)
+
+    def clear(self) -> None:
+        """Call it only when `fd` is readable."""
+        _libc.eventfd_read(self.fd, ctypes.byref(ctypes.c_uint64()))
+
+    def close(self) -> None:
+        with self._lock:
+            fd, self.fd = self.fd, -1
+            if fd >= 0:
+                os.close(fd)
