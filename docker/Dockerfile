@@ -38,6 +38,8 @@ USER 10001:10001
 
 FROM ${TRITON_IMAGE} AS triton
 ARG EXTRAS=cuda,image
+# ONNX Runtime is built for TensorRT 10, which is not the base image's.
+ARG TENSORRT=
 # Our `tritonserver` comes first, and starts NVIDIA's from /opt/tritonserver.
 ENV PATH=/opt/amdinfer/bin:${PATH} \
     AMDINFER_CACHE_DIR=/var/cache/amdinfer \
@@ -47,10 +49,12 @@ COPY . /usr/src/amdinfer
 RUN sh /usr/src/amdinfer/docker/install.sh "${EXTRAS}" \
     && unset PYTHONPATH \
     && pip uninstall -y onnxruntime \
-    && pip install --no-cache-dir onnxruntime-gpu \
+    && pip install --no-cache-dir 'onnxruntime-gpu<1.33' ${TENSORRT:+'tensorrt-cu13-libs<11'} \
     && amdinfer install-backends /opt/tritonserver/backends
 # NVIDIA's PYTHONPATH (for DALI) would hide our packages. install.sh has put it after them instead.
 ENV PYTHONPATH=
+# The base image says "all", which shows every GPU to a pod that asked for none. A grant of GPUs overrides this.
+ENV NVIDIA_VISIBLE_DEVICES=void
 USER 10001:10001
 WORKDIR /models
 EXPOSE 8000 8001 8002

@@ -15,6 +15,7 @@ import numpy as np
 
 import shm
 from amdinfer_server.cli.doctor import FAIL, NOTE, OK, Finding
+from amdinfer_server.cli.doctor.gpu import examine_gpus
 from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.capabilities import Capabilities
 from amdinfer_server.triton import embedded
@@ -95,7 +96,8 @@ def _memory() -> list[Finding]:
 
 def _devices() -> list[Finding]:
     """From the server's own probe, which runs in a child so that a broken driver cannot take us with it."""
-    capabilities = Capabilities({**os.environ, **python_environment(), "ORT_DISABLE_TELEMETRY": "1"})
+    environment = {**os.environ, **python_environment(), "ORT_DISABLE_TELEMETRY": "1"}
+    capabilities = Capabilities(environment)
 
     def count(kind: str) -> int:
         return next(n for n in itertools.count() if not capabilities.has_hardware(kind, n + 1))
@@ -105,14 +107,8 @@ def _devices() -> list[Finding]:
     except ServerError as error:
         return [Finding("devices", FAIL, str(error), "reinstall the package that the error names")]
     detail = f"CPU cores: {cpus}, NVIDIA GPUs: {cuda}, AMD GPUs: {rocm}, XRT cards: {xrt}"
-    findings = [Finding("devices", OK, detail)]
-    if (cuda or os.path.exists("/dev/nvidiactl")) and not importlib.util.find_spec("cupy"):
-        detail = "there is an NVIDIA GPU but no CuPy, so tensors stay on the host"
-        findings.append(Finding("CUDA", NOTE, detail, "pip install 'amdinfer-triton[cuda]'"))
-    if cuda and not any(metadata.distributions(name="onnxruntime-gpu")):
-        fix = "pip uninstall onnxruntime, then pip install onnxruntime-gpu"
-        findings.append(Finding("CUDA", NOTE, "this build of ONNX Runtime cannot use the GPU", fix))
-    return findings
+    has_nvidia_gpu = bool(cuda) or os.path.exists("/dev/nvidiactl")
+    return [Finding("devices", OK, detail), *examine_gpus(environment, has_nvidia_gpu)]
 
 
 def _extras() -> Finding:
