@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from amdinfer_server.gateway.kserve import heap
 from amdinfer_server.gateway.kserve.budget import Budget
 from amdinfer_server.gateway.kserve.faults import CallerLeft
 from amdinfer_server.gateway.kserve.settings import MIB, Limits
-from shm.memory.pool import PAGE
 
 _YOUNG_SECONDS = 0.1
 _OWN_BYTES = 256 * MIB
@@ -35,14 +34,12 @@ class Reads:
 
     def attend(self) -> None:
         """Cancel the late ones, and all that have had their chance if the process holds too much."""
-        now, reads = monotonic(), list(self._under_way.items())
-        held = _private_bytes() - _OWN_BYTES if reads else 0
-        for context, (since, deadline, is_small) in reads:
+        now = monotonic()
+        reads = [each for each in list(self._under_way.items()) if each[1][0] < now - _YOUNG_SECONDS]
+        if reads and heap.held_bytes() - _OWN_BYTES > self._budget.used:
+            heap.trim()
+        held = heap.held_bytes() - _OWN_BYTES if reads else 0
+        for context, (_, deadline, is_small) in reads:
             is_full = held > (self._budget.used if is_small else self._budget.total)
-            if deadline < now or (is_full and since < now - _YOUNG_SECONDS):
+            if deadline < now or is_full:
                 context.cancel()
-
-
-def _private_bytes() -> int:
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
-    return (resident - shared) * PAGE

@@ -78,6 +78,7 @@ class GrpcService:
         options = {
             "grpc.max_send_message_length": -1,
             "grpc.max_receive_message_length": min(limits.body_bytes, limits.in_flight_bytes, 2**31 - 1),
+            "grpc.http2.max_frame_size": 4 << 20,
             "grpc.max_metadata_size": MAX_HEADER_BYTES,
             "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
             "grpc.max_allowed_incoming_connections": limits.connections,

@@ -23,7 +23,7 @@ from amdinfer_server.gateway.kserve.faults import BUSY, INTERNAL, INVALID, UNAVA
 from amdinfer_server.gateway.kserve.messages import Answer, Inference, Tensor
 from amdinfer_server.gateway.kserve.turnstile import Turnstile
 from shm.caches import keep
-from shm.limits import MAX_REQUEST_BYTES
+from shm.limits import INLINE_BYTES, MAX_REQUEST_BYTES
 from shm.protocol import descriptor, frames
 from shm.protocol.frames import MalformedFrame, Status
 from shm.protocol.reserved import DESCRIPTOR_PARAMETER
@@ -266,10 +266,13 @@ def _string_bytes(tensor: Tensor) -> int:
 def _array(tensor: Tensor) -> np.ndarray:
     if tensor.datatype == "BYTES":
         return strings.unflatten(np.frombuffer(tensor.data, np.uint8), tensor.shape)
-    return np.ndarray(tensor.shape, dtypes.from_name(tensor.datatype), tensor.data)
+    array = np.ndarray(tensor.shape, dtypes.from_name(tensor.datatype), tensor.data)
+    # A small copy costs less than the search for a view among our regions.
+    return array.copy() if array.nbytes <= INLINE_BYTES else array
 
 
 def _tensor(name: str, array: np.ndarray) -> Tensor:
     if array.dtype.hasobject:
         return Tensor(name, "BYTES", array.shape, messages.joined_strings(array.ravel().tolist()))
-    return Tensor(name, dtypes.name_of(array.dtype), array.shape, array.ravel().view(_UINT8).data)
+    data = array.tobytes() if array.nbytes <= INLINE_BYTES else array.ravel().view(_UINT8).data
+    return Tensor(name, dtypes.name_of(array.dtype), array.shape, data)

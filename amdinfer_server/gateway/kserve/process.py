@@ -16,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from amdinfer_server.gateway.kserve import heap
 from amdinfer_server.gateway.kserve.http_routes import Caller
 from amdinfer_server.gateway.kserve.listener import Listener
 from amdinfer_server.gateway.kserve.parts import Parts
@@ -76,6 +77,7 @@ class Gateway:
         if any(self._trimmed_at - _WARM_SECONDS < moment < cold for moment in moments):
             self._trimmed_at = time.monotonic()
             host.pool.trim()
+            heap.trim()
 
 
 def _repeat(chore: Callable[[], None]) -> None:
@@ -93,6 +95,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="gateway: %(message)s")
+    heap.keep_warm()
     if line := sys.stdin.buffer.readline():
         gateway = Gateway(Settings.from_line(line))
 
