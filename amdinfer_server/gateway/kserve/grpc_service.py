@@ -46,6 +46,7 @@ _APIS = {
     "TraceSetting": "trace",
     "LogSettings": "logging",
 }
+_ONLY_FOR_STREAMS = "triton_enable_empty_final_response"
 MAX_STREAMS = 256
 MAX_CALLS = 1 << 15
 _PROBES = ("ServerLive", "ServerReady", "Check")
@@ -176,6 +177,8 @@ class GrpcService:
 
     def _infer(self, data: bytes, context: Any, headers: Mapping[str, str], charge: Charge) -> bytes:
         request = grpc_messages.read_request(data, charge)
+        # Triton's C++ client sends this with every call, though it means something only in a stream.
+        request.parameters = {k: v for k, v in request.parameters.items() if k != _ONLY_FOR_STREAMS}
         if not self._passes_headers:
             answer = self._parts.plane.infer(request, charge, lambda: not context.is_active())
             if answer:

@@ -162,7 +162,9 @@ def test_plain_requests_and_descriptors_pass_triton_by(gateway):
     def call_each_way():
         for transport in ("wire", "reference"):
             assert client.infer("rows", {"x": shared}, transport=transport)["y"][0, -1] == 2
-        assert stub.ModelInfer(grpc_floats("rows", [[1]]), timeout=5).outputs
+        request = grpc_floats("rows", [[1]])
+        request.parameters["triton_enable_empty_final_response"].bool_param = False  # As perf_analyzer does.
+        assert stub.ModelInfer(request, timeout=5).outputs
 
     shared, triton = shm.empty((1, 30_000), "f4"), psutil.Process(gateway.triton_pid)
     shared[:] = 1
