@@ -44,7 +44,6 @@ _PROBE_SECONDS = 1.0
 
 class _Channel:
     def __init__(self, address: str, credentials: grpc.ChannelCredentials | None, options: Any) -> None:
-        self.address = address
         parsed = common.parse_address(address)
         target = parsed.authority
         credentials = credentials or (grpc.ssl_channel_credentials() if parsed.tls else None)
@@ -82,9 +81,8 @@ class GrpcProtocol(Protocol):
         )
         self._metadata = tuple(self._headers.items())
         self._credentials = credentials
-        self._channel: _Channel | None = None
-        self._was_interrupted = False
-        self._inherited: list[_Channel | None] = []
+        self._inherited: list[_Channel] = []
+        self._start_afresh()
         forks.watch(self)
 
     def infer(self, call: Call, timeout: float | None) -> dict[str, np.ndarray | SharedTensor]:
@@ -94,7 +92,9 @@ class GrpcProtocol(Protocol):
         else:
             started = time.monotonic()
             try:
-                response = call.waiter.until_done(self._open().infer.future(request, timeout, metadata))
+                response = call.waiter.until_done(
+                    self._open(blocking=False).infer.future(request, timeout, metadata)
+                )
             except grpc.RpcError as error:
                 raise call.waiter.on_thread(self._translate, error, timeout, started) from None
             except grpc.FutureCancelledError:
@@ -105,7 +105,9 @@ class GrpcProtocol(Protocol):
         self, call: Call, timeout: float | None, later_timeout: float | None
     ) -> Generator[dict[str, np.ndarray], None, None]:
         request = grpc_messages.encode_request(call)
-        responses = self._invoke(self._open().stream, iter([request]), None, self._metadata_for(call))
+        responses = self._invoke(
+            self._open(blocking=False).stream, iter([request]), None, self._metadata_for(call)
+        )
         # gRPC has a deadline only for a whole stream, so a thread reads and this one waits with a timeout.
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         room = threading.Semaphore(_ANSWERS_AHEAD)
@@ -127,25 +129,29 @@ class GrpcProtocol(Protocol):
             room.release(_ANSWERS_AHEAD)
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel:
+        channels = list(self._channels.values())
+        self._start_afresh()
+        for channel in channels:
             channel.channel.close()
 
     def reset_in_child(self) -> None:
-        self._inherited.append(self._channel)  # Freeing it would wait for threads that the child lacks.
-        self._channel, self._was_interrupted = None, False
+        self._inherited += self._channels.values()  # Freeing one would wait for threads that the child lacks.
+        self._start_afresh()
 
-    def _open(self) -> _Channel:
-        if self._current_address:
-            self.address = self._current_address()
-        channel = self._channel
-        if channel is None or channel.address != self.address:
-            # Channels with equal options share a connection, and its back-off, which must not be inherited.
-            if not self._was_interrupted:
-                self._connection = ("amdinfer.connection", os.urandom(8).hex())
-            options = (*self._options, self._connection)
-            channel = self._channel = _Channel(self.address, self._credentials, options)
-            self._was_interrupted = False
+    def _start_afresh(self) -> None:
+        """Channels with equal options share a connection, and its back-off, which must not be inherited."""
+        self._connection = ("amdinfer.connection", os.urandom(8).hex())
+        self._channels: dict[bool, _Channel] = {}
+
+    def _open(self, blocking: bool = True) -> _Channel:
+        """An interrupt can leave a channel's lock held, so the main thread waits on one of its own."""
+        if self._current_address and (address := self._current_address()) != self.address:
+            self.address = address
+            self._start_afresh()
+        may_be_interrupted = blocking and threading.current_thread() is threading.main_thread()
+        if (channel := self._channels.get(may_be_interrupted)) is None:
+            channel = _Channel(self.address, self._credentials, (*self._options, self._connection))
+            self._channels[may_be_interrupted] = channel
         return channel
 
     def _metadata_for(self, call: Call) -> tuple[tuple[str, str], ...]:
@@ -170,8 +176,7 @@ class GrpcProtocol(Protocol):
         except grpc.RpcError as error:
             raise self._translate(error, timeout, started) from None
         except BaseException:
-            # An interrupt inside gRPC can leave the channel's lock held, and its connection open for good.
-            self._channel, self._was_interrupted = None, True
+            self._channels = {}  # The next ones share the connection, which an interrupted channel keeps.
             raise
 
     def _translate(self, error: Any, timeout: float | None, started: float | None = None) -> errors.BadStatus:
@@ -189,7 +194,7 @@ class GrpcProtocol(Protocol):
             with contextlib.suppress(errors.BadStatus):
                 self.server_live(left)
                 return failure
-        self._channel = None
+        self._start_afresh()
         return common.unreachable(self.address, message, may_have_run=not never_sent)
 
 
