@@ -25,23 +25,27 @@ def one_kill(server: RunningServer, client: HttpClient, callers: int) -> tuple[f
     restarts = metric(server, "amdinfer_worker_restarts_total", model="small")
     answers: list[float] = []
 
-    def keep_calling(model: str) -> int:
-        failures = 0
-        while not stop.wait(0.005):
-            outcome = outcome_of(call, client, model)
-            failures += isinstance(outcome, Exception)
-            if model == "small" and isinstance(outcome, int) and outcome != victim:
-                answers.append(time.perf_counter())
-        return failures
+    def has_failed(model: str) -> bool:
+        outcome = outcome_of(call, client, model)
+        if model == "small" and isinstance(outcome, int) and outcome != victim:
+            answers.append(time.perf_counter())
+        return isinstance(outcome, Exception)
 
-    with ThreadPoolExecutor(callers + 1) as threads:
+    def keep_calling(model: str) -> int:
+        return sum(has_failed(model) for _ in iter(lambda: stop.wait(0.02), True))
+
+    with ThreadPoolExecutor(callers + 32) as threads:
         other: Future[int] = threads.submit(keep_calling, "other")
         own = [threads.submit(keep_calling, "small") for _ in range(callers)]
         time.sleep(0.3)
         killed = time.perf_counter()
         kill(victim)
         try:
-            wait_until(lambda: answers)
+            while (
+                not answers and time.perf_counter() < killed + 30
+            ):  # Newcomers, as the others may be waiting.
+                time.sleep(0.05)
+                threads.submit(has_failed, "small")
             wait_until(lambda: metric(server, "amdinfer_worker_restarts_total", model="small") > restarts)
         finally:
             stop.set()
@@ -62,9 +66,7 @@ def main() -> Report:
         median = statistics.median(seconds)
         report.row(f"{callers} calling", f"{median:5.2f} s to an answer   {statistics.median(own):g} failed")
         report.target(f"failed calls to the other model, {callers} calling", sum(other), at_most=0)
-        # A lone caller waits out the second that Triton gives the dead worker to answer it.
-        if callers > 1:
-            report.target("seconds until a killed small worker answers", median, at_most=1)
+        report.target(f"seconds until it answers again, {callers} calling", median, at_most=1)
     report.print()
     return report
 

@@ -108,10 +108,8 @@ class Protocol(ABC):
     def log_settings(self, timeout: float | None) -> dict[str, Any]:
         return self._ask("LogSettings", timeout)
 
-    def load_model(self, model: str, timeout: float | None, config: str | None = None) -> None:
-        """`config` is JSON that stands in for the model's config file."""
-        override = {"parameters": {"config": {"string_param": config}}} if config else {}
-        self._ask("RepositoryModelLoad", timeout, model_name=model, **override)
+    def load_model(self, model: str, timeout: float | None) -> None:
+        self._ask("RepositoryModelLoad", timeout, model_name=model)
 
     def unload_model(self, model: str, timeout: float | None) -> None:
         self._ask("RepositoryModelUnload", timeout, model_name=model)

@@ -131,10 +131,6 @@ class HttpProtocol(Protocol):
         head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{lines or self._header_lines}{length}\r\n\r\n"
         return Exchange(self._connections, [head.encode(), *body], timeout)
 
-    def load_model(self, model: str, timeout: float | None, config: str | None = None) -> None:
-        override = {"parameters": {"config": config}} if config else {}
-        self._ask("RepositoryModelLoad", timeout, model_name=model, **override)
-
     def _ask(self, method: str, timeout: float | None, **fields: Any) -> dict[str, Any]:
         verb, path, field = _ROUTES[method]
         name = _in_path(fields.pop("name", "") or fields.pop("model_name", ""), fields.pop("version", ""))

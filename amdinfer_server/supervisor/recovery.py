@@ -15,7 +15,7 @@ from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.session import Session
-from amdinfer_server.supervisor.stranded import is_best_replaced_in_place, unload_after_crash
+from amdinfer_server.supervisor.stranded import unload_after_crash
 from amdinfer_server.triton.stub import Stub
 from amdinfer_server.triton.stubs import HELD_SECONDS
 
@@ -101,14 +101,11 @@ class Recovery:
             limit = float("inf") if name == CONTROL_MODEL else self._limit
             backoff = self._backoffs.setdefault(endpoint, Backoff(limit))
             problem = f"the worker of '{name}' {cause}"
-            in_place = False
             # Triton keeps a little of each worker that died with requests, and only its restart frees that.
             if (zombies := session.stubs.dead_count()) > self._zombie_limit:
                 self._replace_triton(
                     session, f"{problem}, which makes {zombies} dead (--zombie-limit)", [name]
                 )
-            elif stub and (in_place := is_best_replaced_in_place(session, stub)):
-                session.replace_at_next_load(stub)
             elif unload_after_crash(session, name):
                 self._replace_triton(session, f"{problem} with open streams", [name])
             while (delay := backoff.next_delay(time.monotonic())) is not None:
@@ -118,15 +115,10 @@ class Recovery:
                     self._endpoints.resize(endpoint, endpoint.instances)
                 except ServerError as error:
                     problem = str(error)
-                    if in_place:
-                        in_place = False
-                        unload_after_crash(session, name)
                     continue
                 backoff.started(time.monotonic())
                 self.restarts[name] += 1
                 return
-            if in_place:
-                unload_after_crash(session, name)
             problem += (
                 f"; gave up after {self._limit} restarts in a row (--restart-limit). Load it to try again"
             )

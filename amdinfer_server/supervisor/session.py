@@ -14,13 +14,11 @@ import amdinfer_client as client_errors
 from amdinfer_client.admin import CONTROL_MODEL, connect, wording
 from amdinfer_server.errors import InvalidRequest, NotFound, ServerError
 from amdinfer_server.supervisor.absent_backends import absent_backends
-from amdinfer_server.supervisor.in_place import config_for_new_instances
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.network import admin_protocol
 from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.queues import bound_queues
 from amdinfer_server.supervisor.workspace import Workspace
-from amdinfer_server.triton.stub import Stub
 from amdinfer_server.triton.stubs import Stubs
 
 SERVE_THE_REST = "(--exit-on-error=false serves the other models)"
@@ -57,7 +55,6 @@ class Session:
         self.is_hung = False
         self.culprits: dict[str, str] = {}
         """The loads for whose sake this run was ended, and what went wrong with each."""
-        self._crashed: dict[str, Stub] = {}
         protocol = admin_protocol(options)
         self._api = connect(protocol, self.services[protocol].address, launcher.locks.headers(protocol))
 
@@ -97,12 +94,9 @@ class Session:
     def load(self, name: str) -> None:
         if absent := absent_backends([self._workspace.endpoints / name], self._backends):
             raise InvalidRequest(absent)
-        crashed = self._crashed.pop(name, None)
-        config = config_for_new_instances(self._workspace.endpoints / name) if crashed else None
         try:
-            self._api.load_model(name, self._options.load_seconds, config)
+            self._api.load_model(name, self._options.load_seconds)
         except client_errors.TimeoutError:
-            self.is_hung = self.is_hung or bool(crashed)  # It may be waiting for the dead one.
             self.stubs.kill_loading(name)
             raise ServerError(
                 f"'{name}' did not load within {self._options.load_seconds:g} s (--load-timeout-secs)"
@@ -117,19 +111,10 @@ class Session:
             if isinstance(error, client_errors.ConnectionError):
                 raise TritonGone(f"Triton stopped while it loaded '{name}'") from None
             raise self._load_error(name, str(error)) from None
-        self.stubs.mark_serving(name, crashed)
-
-    def can_replace_in_place(self, name: str) -> bool:
-        return config_for_new_instances(self._workspace.endpoints / name) is not None
-
-    def replace_at_next_load(self, crashed: Stub) -> None:
-        """Have that load start new instances in the running model, so that they serve its queue."""
-        self._crashed[crashed.model] = crashed
-        self.stubs.await_heirs(crashed.model)
+        self.stubs.mark_serving(name)
 
     def unload(self, name: str, after_crash: bool = False) -> None:
         """New requests are refused at once, and those under way finish in the background."""
-        self._crashed.pop(name, None)
         self.stubs.retire(name, after_crash)
         try:
             self._api.unload_model(name, _CALL_SECONDS)
@@ -220,7 +205,7 @@ class Session:
             except (client_errors.BadStatus, ValueError):  # The process is watched for its end elsewhere.
                 pass
             time.sleep(0 if silences else min(self._options.hung_seconds / 4, 10))
-        self.is_hung = self.is_hung or silences == 2
+        self.is_hung = silences == 2
 
     def _load_error(self, name: str, message: str) -> ServerError:
         if wording.NOT_IN_REPOSITORY.match(message):  # What is wrong with the config is only in the log.

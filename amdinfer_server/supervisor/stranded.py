@@ -1,7 +1,7 @@
 """What becomes of the requests that a dead worker leaves behind.
 
-Triton offers each queued batch to the dead worker, and waits a second before it fails it. But if a load
-changes nothing but the instance group, Triton keeps the model and its queue, and new instances serve that.
+Triton fails what was queued, a batch each second, while the model that is loaded next takes new requests.
+Handing that queue to new instances of the same model is not safe: Triton may wait for ever for the dead one.
 """
 
 from __future__ import annotations
@@ -9,23 +9,9 @@ from __future__ import annotations
 import time
 
 from amdinfer_server.errors import ServerError
-from amdinfer_server.supervisor.queues import queue_lengths
 from amdinfer_server.supervisor.session import Session
-from amdinfer_server.triton.stub import Stub
 
 _UNLOAD_SECONDS = 3
-
-
-def is_best_replaced_in_place(session: Session, stub: Stub) -> bool:
-    """Meanwhile calls wait rather than fail, so a slow model with no queue is better unloaded."""
-    if session.is_streaming(stub.model) or not session.can_replace_in_place(stub.model):
-        return False
-    try:
-        return (stub.has_had_pulse and stub.is_quick) or queue_lengths(session.services["metrics"])[
-            stub.model
-        ] > 0
-    except OSError:  # Triton has gone as well.
-        return False
 
 
 def unload_after_crash(session: Session, name: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import struct
 import time
 import zlib
 from pathlib import Path
@@ -12,9 +11,6 @@ from pathlib import Path
 # Triton offers a dead stub a queued batch each second, and each offer changes the start of the pool.
 _QUIET_SECONDS = 5.0
 _START_BYTES = 1 << 16
-# A stub's control block: its count of references, then four flags, of which the first says that it lives.
-_CONTROL = struct.Struct("I12x4B")
-_ALIVE_AT = 16
 
 
 class DeadPool:
@@ -26,14 +22,6 @@ class DeadPool:
         with contextlib.suppress(OSError, ValueError), path.open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
         path.unlink(missing_ok=True)
-
-    def feign_life(self, control: int) -> None:
-        """Triton then waits another second for the request that it has handed over, and takes no other."""
-        with contextlib.suppress(struct.error, ValueError):
-            if memory := self._memory:
-                users, *flags = _CONTROL.unpack_from(memory, control)
-                if users == 1 and max(flags) <= 1:  # Or else this release lays it out in another way.
-                    memory[control + _ALIVE_AT] = 1
 
     def is_in_use(self) -> bool:
         """Whether Triton may still be failing the queue. Ask again and again."""

@@ -23,6 +23,9 @@ _KNOWN_STUBS = {
 # The x86 instructions with which they read a dtype's item size, less the offset. They occur five times.
 _ITEM_SIZE_READS = (bytes.fromhex("48 63 40"), bytes.fromhex("48 8b 06 8b 40"))
 _ITEM_SIZE_OFFSETS = {1: b"\x20", 2: b"\x28"}
+_KNOWN_BACKEND = "08a47eb9cb120475442abebf283a910cf06053bc1322711aeb34f4d42f038cba"
+# Where it calls StubLauncher::UpdateHealth after auto-complete, and `movb $1, 0xa(%rdi); nop`: "healthy".
+_HEALTH_CALL_AT, _SET_HEALTHY = 0x3CAF5, bytes.fromhex("c6 47 0a 01 90")
 
 
 def flags(triton: Installation) -> list[str]:
@@ -36,6 +39,17 @@ def stub_environment(triton: Installation) -> dict[str, str]:
     """Later stubs touch Python after they have ended it, and so abort with "Fatal Python error"."""
     is_needed = not triton.release or triton.release >= _STUB_OUTLIVES_PYTHON
     return {EXIT_WITH_PYTHON: "1"} if is_needed else {}
+
+
+def mend_backend(library: bytes) -> bytes:
+    """Our private copy of the Python backend.
+
+    In each load it sleeps a second to learn whether the stub that has just completed the config is alive.
+    That would be most of a small worker's restart.
+    """
+    if hashlib.sha256(library).hexdigest() != _KNOWN_BACKEND:
+        return library
+    return library[:_HEALTH_CALL_AT] + _SET_HEALTHY + library[_HEALTH_CALL_AT + len(_SET_HEALTHY) :]
 
 
 def mend_stub(triton: Installation, stub: bytes, numpy_major: int) -> bytes:

@@ -45,7 +45,10 @@ def build_backend_folder(
         raise ServerError(f"{sources[0]} has no Python backend, which our workers run on")
     (backends / "python").mkdir()
     for file in filter(Path.is_file, python.iterdir()):
-        shutil.copyfile(file, backends / "python" / file.name)
+        content = file.read_bytes()
+        (backends / "python" / file.name).write_bytes(
+            quirks.mend_backend(content) if file.suffix == ".so" else content
+        )
     stub = backends / "python" / STUB
     if triton.is_embedded:
         _add_embedded_stub(triton, stub, workspace / embedded.LIBRARIES)

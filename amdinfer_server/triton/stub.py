@@ -16,7 +16,6 @@ from amdinfer_server.triton.dead_pool import DeadPool
 from amdinfer_server.triton.stub_site import CLOSE_SIGNAL
 
 ZOMBIE, STOPPED, GONE = b"Z", b"T", b"X"
-_QUICK_CPU_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -24,21 +23,11 @@ class Stub:
     process: psutil.Process
     model: str = ""
     pool: str = ""
-    control: int = 0
-    """Where in the pool it tells Triton that it lives."""
-    has_had_pulse: bool = False
-    """Whether it runs one of our workers, and that has started."""
-    is_quick: bool = False
-    """Whether its model took little work to start."""
     is_serving: bool = False
     """From the end of its model's load until that model is unloaded."""
     was_serving: bool = False
-    is_heir: bool = False
-    """Whether it took a crashed one's place, in a model whose unload Triton may never finish."""
-    is_covered: bool = False
-    """Whether Triton is told that it lives, until its heirs are up."""
     abandoned_at: float | None = None
-    """When we stopped counting on Triton to end it, the same for all of its model's."""
+    """When it or a sibling crashed, the same for them all. Triton may then never finish the unload."""
     asked_to_close_at: float | None = None
     active_at: float = 0.0
     dead_at: float | None = None
@@ -72,13 +61,6 @@ class Stub:
             return os.pread(self._stat, 128, 0).rpartition(b")")[2][1:2] or GONE
         except OSError:
             return GONE
-
-    def has_worked_little(self) -> bool:
-        """By its main thread's CPU time, which neither a busy machine nor a library's threads inflate."""
-        with contextlib.suppress(psutil.Error):
-            main = (thread for thread in self.process.threads() if thread.id == self.process.pid)
-            return sum(thread.user_time + thread.system_time for thread in main) < _QUICK_CPU_SECONDS
-        return False
 
     def ask_to_close(self, now: float) -> None:
         """Have it finalize its model and exit, as Triton would."""

@@ -23,8 +23,6 @@ from shm.memory import named
 HELD_SECONDS = 0.3
 # Triton takes two seconds to notice a death in `initialize`. It waits for ever on one before that.
 _STUCK_SECONDS = 4.0
-# Triton waits a second for a sign of life. A quick heir is there before one is needed.
-_COVER_AFTER_SECONDS = 0.5
 _IDLE_SECONDS = 3.0
 _LINGER_SECONDS = 30.0
 _CLOSE_SECONDS = 5.0
@@ -58,12 +56,11 @@ class Stubs:
                     argv = [] if stub.model or stub.status() == ZOMBIE else child.cmdline()
                     if len(argv) > 8 and argv[0].endswith(STUB):
                         stub.model, stub.pool = self._model_of(Path(argv[1])), argv[2]
-                        stub.control = int(argv[7])
                     if stub.model or stub.status() == ZOMBIE:
                         self._stubs[child.pid] = stub
             for pulse in read_pulses(self._pulses):
                 if stub := self._stubs.get(pulse.pid):
-                    stub.model, stub.has_had_pulse = pulse.model, True
+                    stub.model = pulse.model
 
     def wait_for_an_end(self, seconds: float) -> bool:
         """Whether a stub that has served has ended, in whatever way."""
@@ -77,33 +74,21 @@ class Stubs:
         with self._lock:
             return sum(stub.dead_at is not None for stub in self._stubs.values())
 
-    def mark_serving(self, model: str, in_place_of: Stub | None = None) -> None:
+    def mark_serving(self, model: str) -> None:
         with self._lock:
             self.discover()
-            new = [stub for stub in self._of(model) if not stub.was_serving]
-            # A load that starts a stub replaces every heir, since their instance group is no config's.
-            old = [stub for stub in self._of(model) if stub.is_heir] if new else []
-            self._abandon(old)
-            for stub in new:
-                stub.is_serving = stub.was_serving = True
-                stub.is_heir = bool(old or in_place_of)
-                stub.is_quick = in_place_of.is_quick if in_place_of else stub.has_worked_little()
-                if stub.dead_at is None:
-                    stub.report_end_to(self._ends)
-
-    def await_heirs(self, model: str) -> None:
-        """Its stubs are about to be replaced in place. Any that outlast that load are abandoned."""
-        with self._lock:
             for stub in self._of(model):
-                stub.is_serving, stub.is_heir = False, stub.is_serving or stub.is_heir
-                # Of a plain model we could not tell when to stop.
-                stub.is_covered = stub.is_heir and stub.has_had_pulse
+                if not stub.was_serving:
+                    stub.is_serving = stub.was_serving = True
+                    if stub.dead_at is None:
+                        stub.report_end_to(self._ends)
 
     def retire(self, model: str, after_crash: bool = False) -> None:
+        now = time.monotonic()
         with self._lock:
-            stubs = self._of(model)
-            self._abandon([stub for stub in stubs if stub.is_heir or (stub.is_serving and after_crash)])
-            for stub in stubs:
+            for stub in self._of(model):
+                if stub.is_serving and after_crash:
+                    stub.abandoned_at = stub.active_at = now
                 stub.is_serving = False
 
     def kill_loading(self, model: str) -> None:
@@ -116,7 +101,7 @@ class Stubs:
     def stuck_loads(self) -> list[str]:
         """The models whose load will never end, with "" for one whose name is unknown."""
         with self._lock:
-            loading = (stub for stub in self._stubs.values() if not (stub.was_serving or stub.has_had_pulse))
+            loading = (stub for stub in self._stubs.values() if not stub.was_serving)
             return [stub.model for stub in loading if stub.has_been_dead(_STUCK_SECONDS)]
 
     def has_only_dead(self, model: str) -> bool:
@@ -153,20 +138,10 @@ class Stubs:
         if not (pulse and pulse.path.exists()) and not (is_held and stub.has_been_dead(HELD_SECONDS)):
             return None
         if pulse:
-            stub.has_had_pulse = True
             pulse.path.unlink(missing_ok=True)
         if stub.pool and not stub.dead_pool:
             stub.dead_pool = DeadPool(named.DIRECTORY / stub.pool)
-        if stub.is_covered:
-            self._cover_for(stub)
         return "died"
-
-    def _cover_for(self, dead: Stub) -> None:
-        """Otherwise Triton would lose a request on it each second. The load cannot end until this does."""
-        heirs = [stub for stub in self._of(dead.model) if not stub.was_serving]
-        dead.is_covered = not (heirs and all(stub.has_had_pulse for stub in heirs))
-        if dead.is_covered and dead.dead_pool and dead.has_been_dead(_COVER_AFTER_SECONDS):
-            dead.dead_pool.feign_life(dead.control)
 
     def _examine(self, stub: Stub, pulse: PulseReading | None, is_stopped: bool) -> str | None:
         now, is_busy = time.monotonic(), pulse is not None and pulse.busy_since > 0
@@ -186,12 +161,6 @@ class Stubs:
             stub.kill()
             return f"hung for more than {self._hung_seconds:g} s (--hung-worker-secs)"
         return None
-
-    def _abandon(self, stubs: list[Stub]) -> None:
-        now = time.monotonic()
-        for stub in stubs:
-            stub.abandoned_at = stub.active_at = now
-            stub.is_serving = stub.is_heir = stub.is_covered = False
 
     def _free_dead_pools(self) -> None:
         """A pool is as large as the largest request that it carried, and Triton would keep it for good."""

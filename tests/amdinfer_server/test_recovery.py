@@ -36,18 +36,6 @@ from tests.support.observe import dead_pools, metric
 from tests.support.triton import RunningServer, wait_until
 
 
-def make_heavy(version):
-    """A worker that takes this much work to start is unloaded after a crash, unless it has a queue."""
-    with (version / "model.py").open("a") as file:
-        file.write("""
-def work_hard(self, settings, start=Faulty.__init__):
-    while time.thread_time() < 1.05:
-        pass
-    start(self, settings)
-Faulty.__init__ = work_hard
-""")
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("recovery")
@@ -55,15 +43,13 @@ def repository(tmp_path_factory):
         add_faulty(root, name)
     add_faulty(root, "ticker", worker="Ticker")
     add_faulty(root, "pair", "instance_group { kind: KIND_CPU count: 2 }")
-    make_heavy(add_faulty(root, "heavy", TENSORS))
     return root
 
 
 @pytest.fixture(scope="module")
 def server(repository):
     models = (
-        f"--load-model={name}"
-        for name in ("bystander", "busy", "hung", "frozen", "doomed", "pair", "ticker", "heavy")
+        f"--load-model={name}" for name in ("bystander", "busy", "hung", "frozen", "doomed", "pair", "ticker")
     )
     with RunningServer(repository, *models, "--hung-worker-secs=2", "--restart-limit=2") as running:
         yield running
@@ -93,17 +79,18 @@ def test_dead_workers_are_replaced_and_their_neighbours_left_alone(server, clien
     bystander, pair = call(client, "bystander"), server.worker_pids("pair")
     pools = len(shared_memory_of(workspace_of(server.triton_pid)))
     with ThreadPoolExecutor(4) as pool, GrpcClient(server.grpc, timeout=60) as other:
-        victim = call(other, "heavy")
-        in_flight = pool.submit(call, other, "heavy", 600)
-        wait_until((repository / "heavy/1/busy").exists)
-        has_returned = pool.submit(see_it_go_and_return, client, "heavy")
+        victim = call(other, "busy")
+        in_flight = pool.submit(call, other, "busy", 600)
+        wait_until((repository / "busy/1/busy").exists)
+        returns = [pool.submit(see_it_go_and_return, client, model) for model in ("busy", "pair")]
         kill(victim)
         kill(pair[0])
         with pytest.raises(ConnectionError):
             in_flight.result()
-        has_returned.result()
-        assert call(other, "heavy") != victim
-    wait_until(lambda: [restarts(server, name) for name in ("heavy", "pair", "bystander")] == [1, 1, 0])
+        for done in returns:
+            done.result()
+        assert call(other, "busy") != victim
+    wait_until(lambda: [restarts(server, name) for name in ("busy", "pair", "bystander")] == [1, 1, 0])
     wait_until(lambda: is_gone(pair[1]))
     assert (repository / "pair/1/closed").exists()
     assert len(server.worker_pids("pair")) == 2
@@ -154,7 +141,7 @@ def test_the_pools_of_dead_workers_are_given_back(server, client):
     triton = server.triton_pid
     if not dead_pools(triton):  # The tests above leave some, which saves most of the wait.
         with pytest.raises(ConnectionError):
-            call(client, "heavy", -1)
+            call(client, "busy", -1)
     wait_until(lambda: set(dead_pools(triton)) == {0}, 60)
     of_zombies = {f"/proc/{pid}/stat" for pid in descendants(triton) if is_gone(pid)}
     assert of_zombies
@@ -163,7 +150,7 @@ def test_the_pools_of_dead_workers_are_given_back(server, client):
 
 
 def test_triton_is_restarted_with_its_endpoints(server, client):
-    for model in ("hung", "frozen", "pair", "doomed", "heavy"):
+    for model in ("hung", "frozen", "pair", "doomed"):
         client.modelUnload(model)
     client.modelLoad("spare", {"colour": "red"})
     triton, old_worker = server.triton_pid, call(client, "spare")
@@ -199,10 +186,11 @@ def test_streams_do_not_wait_on_a_dead_worker(repository):
         RunningServer(repository, "--load-model=ticker") as server,
         GrpcClient(server.grpc, timeout=30) as client,
     ):
-        answers = client.stream("ticker", {"seconds": np.array([0.05])})
+        triton, answers = server.triton_pid, client.stream("ticker", {"seconds": np.array([0.05])})
         kill(next(answers)["pid"].item())
         with pytest.raises(ConnectionError):
             list(answers)
+        wait_until(lambda: is_gone(triton))
         wait_until(client.serverLive)
         waitUntilModelReady(client, "ticker")
         assert next(client.stream("ticker", {"seconds": np.array([0.05])}))

@@ -40,6 +40,13 @@ def test_five_bytes_change_in_a_known_stub_and_none_in_another(version):
     assert quirks.mend_stub(triton, stub + b"\0", 2) == old.tobytes() + b"\0"
 
 
+def test_one_call_changes_in_the_known_backend_and_nothing_in_another():
+    library = (find_triton("embedded").root / "backends/python/libtriton_python.so").read_bytes()
+    old, new = (np.frombuffer(each, np.uint8) for each in (library, quirks.mend_backend(library)))
+    assert old[old != new].tobytes() == bytes.fromhex("e8 f6 d8 03 00")
+    assert quirks.mend_backend(library + b"\0") == library + b"\0"
+
+
 @pytest.mark.parametrize("version", [version for version in VERSIONS if version != THIS])
 def test_every_type_is_exact_on_the_other_pythons(version, tmp_path):
     python, port = make_environment(tmp_path / "venv", version, "numpy>=2"), free_port()
