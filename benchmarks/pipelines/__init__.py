@@ -1,0 +1,1 @@
+"""Three live pipelines on a stage, beside the ways in which people build them without one."""
