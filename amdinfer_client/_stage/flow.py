@@ -121,12 +121,11 @@ class Flow:
     def close(self) -> list[Work]:
         """Call it when `outcomes` has ended. Returns the items whose outcome nobody has taken."""
         left = [*{*self._running, *self._out}, *self.backlog.clear()]
-        if self.is_stopped or left:
-            self.stop()
         for work in left:
-            settle(
-                work, work.outcome or StageClosedError("the stage was closed before the item's answer came")
-            )
+            if work.outcome is None:
+                settle(work, StageClosedError("the stage was closed before the item's answer came"))
+            else:
+                settle(work, work.outcome)
         self._running, self.on_halt = set(), []
         self._out.clear()
         self._jobs.clear()

@@ -59,7 +59,8 @@ class Pipeline:
         self._waker = waker
         self._poller = select.poll()
         self._poller.register(waker.fd, select.POLLIN)
-        self._spinner = Spinner()
+        self._spinner: Spinner | None = None
+        """The latest lane's, which knows from earlier streams whether spinning pays."""
         self._open: dict[int, _BusyLane] = {}
         self._usable: list[_BusyLane] = []
         self._lanes_wanted = 1
@@ -99,7 +100,7 @@ class Pipeline:
         """Until a reply comes, the waker wakes, or the time. It may return sooner."""
         poll, spinner, ready = self._poller.poll, self._spinner, None
         end = min([busy.end for busy in self._open.values() if busy.sent], default=None)
-        if end is not None and until:
+        if spinner and end is not None and until:
             if spinner.resting:
                 spinner.resting -= 1
             else:
@@ -266,4 +267,5 @@ class Pipeline:
         busy = self._open[lane.fileno()] = _BusyLane(route, lanes, lane)
         self._poller.register(lane.fileno(), select.POLLIN)
         self._usable.append(busy)
+        self._spinner = lane.spinner
         return busy

@@ -43,6 +43,25 @@ _RESENDS = 2
 """So that an item which itself kills the worker cannot do so for ever."""
 
 
+class _Running:
+    """A stage's streams. A forked child has none of them."""
+
+    def __init__(self) -> None:
+        self.reset_in_child()
+        forks.watch(self)
+
+    def reset_in_child(self) -> None:
+        self._flows: set[weakref.ref[Flow]] = set()
+        self.pusher: Pusher | None = None
+        self.starting = threading.Lock()
+
+    def add(self, flow: Flow) -> None:
+        self._flows.add(weakref.ref(flow, self._flows.discard))
+
+    def flows(self) -> list[Flow]:
+        return [flow for reference in list(self._flows) if (flow := reference())]
+
+
 class InferenceStage:
     """Runs streams of inputs through `model`, on the best transport that the server allows.
 
@@ -104,13 +123,7 @@ class InferenceStage:
         )
         self._slots = Slots(self._intake.capacity)
         self._is_closed = False
-        self.reset_in_child()
-        forks.watch(self)
-
-    def reset_in_child(self) -> None:
-        self._flows: set[weakref.ref[Flow]] = set()
-        self._pusher: Pusher | None = None
-        self._starting = threading.Lock()
+        self._running = _Running()
 
     @overload
     def map(
@@ -164,13 +177,13 @@ class InferenceStage:
     def submit(self, item: Inputs | Item) -> Future[Result]:
         """Send one item, from any thread. Waits only while its source has the stage's fill of items."""
         self._check_open()
-        if self._pusher is None:
-            with self._starting:
-                if self._pusher is None:
-                    self._pusher = pusher = Pusher(self._intake)
+        if self._running.pusher is None:
+            with self._running.starting:
+                if self._running.pusher is None:
+                    self._running.pusher = pusher = Pusher(self._intake)
                     weakref.finalize(self, pusher.flow.seal).atexit = False
                     self._watch(pusher.flow)
-        return self._pusher.submit(item if isinstance(item, Item) else Item(item))
+        return self._running.pusher.submit(item if isinstance(item, Item) else Item(item))
 
     def __call__(self, batch: Inputs) -> dict[str, Any]:
         """Run one batch of columns, as Ray Data's `map_batches` does. Other columns pass through."""
@@ -217,7 +230,7 @@ class InferenceStage:
         return self._slots.free
 
     def stats(self) -> StageStats:
-        return self._intake.meter.read(sum(flow.depth for flow in self._live_flows()))
+        return self._intake.meter.read(sum(flow.depth for flow in self._running.flows()))
 
     def close(self, drain: bool = True) -> None:
         """Take no more items, and wake all who wait in `borrow` or `submit`. Harmless to repeat.
@@ -226,11 +239,11 @@ class InferenceStage:
         """
         self._is_closed = True
         self._slots.close()
-        for flow in self._live_flows():
+        for flow in self._running.flows():
             flow.finish() if drain else flow.stop()
-        if self._pusher and drain:
-            self._pusher.join()
-        if self._owns_client and not any(flow.depth for flow in self._live_flows()):
+        if self._running.pusher and drain:
+            self._running.pusher.join()
+        if self._owns_client and not any(flow.depth for flow in self._running.flows()):
             self._client.close()
 
     def __enter__(self: SomeStage) -> SomeStage:
@@ -244,13 +257,10 @@ class InferenceStage:
         return self._watch(Flow(self._intake, ordered))
 
     def _watch(self, flow: Flow) -> Flow:
-        self._flows.add(weakref.ref(flow, self._flows.discard))
+        self._running.add(flow)
         if self._is_closed:  # Just now, on another thread.
             flow.finish()
         return flow
-
-    def _live_flows(self) -> list[Flow]:
-        return [flow for reference in list(self._flows) if (flow := reference())]
 
     def _check_open(self) -> None:
         if self._is_closed:

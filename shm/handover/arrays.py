@@ -9,7 +9,7 @@ import numpy as np
 
 from shm.arrays import empty
 from shm.handover import marks
-from shm.handover.receiving import receiver
+from shm.handover.receiving import Hold, receiver
 from shm.handover.sending import Origin, sender
 from shm.memory import exports, host
 from shm.tensors import any_array
@@ -30,10 +30,10 @@ def share(array: Any) -> np.ndarray:
 
     An array that is not contiguous in shared memory is copied there first. Plain `pickle` gives a copy.
     """
-    array = any_array.as_array(array)
-    if not isinstance(array, np.ndarray):
+    if type(array) is not np.ndarray and not isinstance(array := any_array.as_array(array), np.ndarray):
         raise TypeError("only host arrays can be shared with another process; this one is on a GPU")
-    if not receiver.hold_of(array := _in_shared_memory(array)):
+    array, _, hold = _in_shared_memory(array)
+    if hold is None:
         sender.prepare()
     return array.view(SharedArray)
 
@@ -43,32 +43,35 @@ def sweep() -> None:
     sender.sweep()
 
 
-def _in_shared_memory(array: np.ndarray) -> np.ndarray:
-    place = host.locate(array)
-    if place and (type(exports.table[place[0]]) is host.HostRegion or receiver.hold_of(array)):
-        return array
+def _in_shared_memory(array: np.ndarray) -> tuple[np.ndarray, tuple[int, int] | None, Hold | None]:
+    """The array or a copy, its region and offset, and its hold if it came from another process."""
+    if place := host.locate(array):
+        if type(exports.table[place[0]]) is host.HostRegion:
+            return array, place, None
+        if hold := receiver.hold_of(array):
+            return array, place, hold
     copy = empty(array.shape, array.dtype)
     np.copyto(copy, array)
-    return copy
+    return copy, host.locate(copy), None
 
 
 def _reduce(shared: SharedArray) -> Any:
     try:
-        array = _in_shared_memory(np.asarray(shared))
+        array, place, hold = _in_shared_memory(np.asarray(shared))
     except TypeError:  # `astype` has made it of a type that shared memory does not hold.
         return np.asarray(shared).__reduce__()
-    if not (array.size and (place := host.locate(array))):
+    if not (array.size and place):
         return array.__reduce__()
-    if hold := receiver.hold_of(array):
+    if hold:
         origin, mark = hold.region.origin, marks.add(hold.region.transit_fd, hold.ticket)
     else:
         origin, mark = sender.send(array, place[0])
-    dtype = array.dtype.str if array.dtype.kind in "biuf" else array.dtype  # Text is faster to pickle.
-    return _rebuild, (*origin, mark, place[1], array.nbytes, array.shape, dtype)
+    dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype  # Text is faster to pickle.
+    return _rebuild, (origin, mark, place[1], array.nbytes, array.shape, dtype)
 
 
-def _rebuild(name: str, number: int, mark: int, offset: int, nbytes: int, shape: Any, dtype: Any) -> Any:
-    return np.ndarray(shape, dtype, receiver.receive(Origin(name, number), mark, offset, nbytes))
+def _rebuild(origin: Origin, mark: int, offset: int, nbytes: int, shape: Any, dtype: Any) -> Any:
+    return np.ndarray(shape, dtype, receiver.receive(origin, mark, offset, nbytes))
 
 
 ForkingPickler.register(SharedArray, _reduce)

@@ -7,12 +7,15 @@ locks belong to an open file, so a holder's vanish when it dies. The keeper runs
 
 import fcntl
 import os
+import random
 import struct
 
 TICKETS = 1 << 31
 _MARKS = 1 << 32
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # Some builds of Python lack the names.
 _LOCK = struct.Struct("hhqqi4x")
+_chance = random.Random()
+os.register_at_fork(after_in_child=_chance.seed)
 
 
 def reopen(fd: int) -> int:
@@ -22,7 +25,7 @@ def reopen(fd: int) -> int:
 
 def add(fd: int, ticket: int) -> int:
     """Lock a byte of the ticket, and return which. It is random, as holders know nothing of each other."""
-    mark = ticket * _MARKS + int.from_bytes(os.urandom(4), "little")
+    mark = ticket * _MARKS + _chance.getrandbits(32)
     fcntl.fcntl(fd, _F_OFD_SETLK, _LOCK.pack(fcntl.F_RDLCK, 0, mark, 1, 0))
     return mark
 

@@ -139,8 +139,8 @@ def _fetch(origin: Origin) -> int:
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             connection.settimeout(_KEEPER_SECONDS)
-            connection.connect(f"\0{origin.keeper_name}")
-            connection.send(keeper.NUMBER.pack(origin.number))
+            connection.connect(f"\0{origin[0]}")
+            connection.send(keeper.NUMBER.pack(origin[1]))
             fds = socket.recv_fds(connection, 1, 1)[1]
     except OSError as error:
         cause = f"{error}; both processes must be on one host and in one network namespace"

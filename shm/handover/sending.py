@@ -10,25 +10,23 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from shm import forks
 from shm.handover import keeper, marks
 from shm.handover.tending import Tender
 from shm.memory import exports
 
-
-class Origin(NamedTuple):
-    """Where a receiver gets a region."""
-
-    keeper_name: str
-    number: int
+Origin = tuple[str, int]
+"""Where a receiver gets a region: the name of the keeper's socket, and the region's number."""
 
 
 class Sender:
     def __init__(self) -> None:
         self._control: socket.socket | None = None
-        self._transit_fds: dict[int, int] = {}
+        self._hang_up = select.poll()
+        self._fds: dict[int, tuple[int, int]] = {}
+        """For each region, the pool's file and the one that holds the marks of messages in transit."""
         self.reset_in_child()
         forks.watch(self)
 
@@ -50,15 +48,11 @@ class Sender:
         """The origin of region `number`, and the mark that holds the array while it is in transit."""
         with self._lock:
             self._take_back(stop_at_held=True)
-            control, fd = self._live_control(), exports.table[number].notice().fd
-            assert fd is not None
-            if (transit_fd := self._transit_fds.get(number)) is None:
-                transit_fd = marks.reopen(fd)
-                socket.send_fds(control, [keeper.NUMBER.pack(number)], [transit_fd])
-                self._transit_fds[number] = transit_fd
+            control = self._live_control()
+            fd, transit_fd = self._fds.get(number) or self._announce(number, control)
             self._ticket = (self._ticket + 1) % marks.TICKETS
             self._lent.append((fd, self._ticket, array))
-            sent = Origin(self._keeper_name, number), marks.add(transit_fd, self._ticket)
+            sent = (self._keeper_name, number), marks.add(transit_fd, self._ticket)
         self._tender.start()
         return sent
 
@@ -66,17 +60,25 @@ class Sender:
         """Let go of all that nobody holds. True if something is left to watch."""
         with self._lock:
             self._take_back(stop_at_held=False)
-            for number in self._transit_fds.keys() - exports.table.keys():
-                if self._control and not _has_hung_up(self._control):
+            for number in self._fds.keys() - exports.table.keys():
+                if self._control and not self._hang_up.poll(0):
                     self._control.send(keeper.NUMBER.pack(number))
-                os.close(self._transit_fds.pop(number))
-            return bool(self._lent or self._transit_fds)
+                os.close(self._fds.pop(number)[1])
+            return bool(self._lent or self._fds)
+
+    def _announce(self, number: int, control: socket.socket) -> tuple[int, int]:
+        fd = exports.table[number].notice().fd
+        assert fd is not None
+        transit_fd = marks.reopen(fd)
+        socket.send_fds(control, [keeper.NUMBER.pack(number)], [transit_fd])
+        self._fds[number] = fd, transit_fd
+        return fd, transit_fd
 
     def _take_back(self, stop_at_held: bool) -> None:
         """A hand-over looks only until it finds two that are held, so its cost does not grow with them."""
         held = 0
         for _ in range(len(self._lent)):
-            if not marks.has_ticket(*self._lent[0][:2]):
+            if not marks.has_ticket(self._lent[0][0], self._lent[0][1]):
                 self._lent.popleft()
                 continue
             self._lent.rotate(-1)
@@ -85,7 +87,7 @@ class Sender:
                 return
 
     def _live_control(self) -> socket.socket:
-        if self._control and not _has_hung_up(self._control):
+        if self._control and not self._hang_up.poll(0):
             return self._control
         self._forget_keeper()
         name = f"amdinfer-keeper-{secrets.token_hex(16)}"
@@ -98,6 +100,8 @@ class Sender:
             quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
             # In a session of its own, so that Ctrl-C leaves it to serve those that carry on.
             subprocess.run(command, pass_fds=fds, start_new_session=True, cwd="/", check=True, **quiet)
+        self._hang_up = select.poll()
+        self._hang_up.register(control, select.POLLIN)
         self._control, self._keeper_name = control, name
         return control
 
@@ -105,14 +109,8 @@ class Sender:
         if self._control:
             self._control.close()
         self._control = None
-        while self._transit_fds:
-            os.close(self._transit_fds.popitem()[1])
-
-
-def _has_hung_up(connection: socket.socket) -> bool:
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(0))
+        while self._fds:
+            os.close(self._fds.popitem()[1][1])
 
 
 sender = Sender()

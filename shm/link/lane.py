@@ -37,7 +37,7 @@ class Lane:
         self.owed: deque[object] = deque()
         """For each frame that is unanswered, the memory that the worker may use."""
         self._unread = bytearray()
-        self._spinner = Spinner()
+        self.spinner = Spinner()
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
         forks.watch(self)
@@ -78,10 +78,10 @@ class Lane:
                     del unread[:size]
                     self.owed.popleft()
                     return frame
-            if self._spinner.resting:
-                self._spinner.resting -= 1
+            if self.spinner.resting:
+                self.spinner.resting -= 1
                 _wait(self._readable, end)
-            elif not (spin and self._spinner.wait(self._readable.poll)):
+            elif not (spin and self.spinner.wait(self._readable.poll)):
                 _wait(self._readable, end)
             try:
                 data = self._connection.recv(_READ_BYTES)

@@ -6,6 +6,7 @@ import ssl
 import threading
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import pytest
 
 import amdinfer
@@ -147,6 +148,12 @@ def test_tls(make, locked, certificate):
             distrustful.serverReady()
         with make(address, ca_file=certificate["ca_file"]) as anonymous:
             assert anonymous.serverLive() is False
+
+
+def test_an_asyncio_call_over_tls(probes, certificate):
+    x = np.arange(500_000, dtype=np.float32)
+    with tls_proxy(probes.http, certificate) as address, HttpClient(address, **certificate) as client:
+        assert np.array_equal(asyncio.run(client.infer_async("probe", {"x": x}, "wire"))["y"], x + 1)
 
 
 @pytest.mark.parametrize("make", [HttpClient, GrpcClient])

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import random
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +65,8 @@ def end_a_call(client, transport, ending, x, asked, seconds):
             return asyncio.run(asyncio.wait_for(client.infer_async("witness", {"x": x}, **options), seconds))
         if ending == "stage":
             return next(amd.InferenceStage(client, "witness", timeout=seconds, **options).map([{"x": x}] * 3))
+        if isinstance(client, amd.GrpcClient):  # An interrupt inside gRPC can hang its other calls for good.
+            wait_until(lambda: all(thread.name != "inference-stage" for thread in threading.enumerate()))
         with alarm(interrupt, seconds), contextlib.suppress(KeyboardInterrupt):
             armed.append(True)
             result = client.infer("witness", {"x": x}, **options)
