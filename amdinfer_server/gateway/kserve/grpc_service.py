@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ from amdinfer_client.admin import wording
 from amdinfer_server.gateway.kserve import control, faults, grpc_messages, messages
 from amdinfer_server.gateway.kserve.budget import Charge
 from amdinfer_server.gateway.kserve.faults import CallerLeft, Fault
+from amdinfer_server.gateway.kserve.grpc_pools import CallPool, check_room
 from amdinfer_server.gateway.kserve.grpc_reads import Reads
 from amdinfer_server.gateway.kserve.keys import REPOSITORY
 from amdinfer_server.gateway.kserve.listener import is_loopback
@@ -48,10 +47,10 @@ _APIS = {
 }
 _ONLY_FOR_STREAMS = "triton_enable_empty_final_response"
 MAX_STREAMS = 256
-MAX_CALLS = 1 << 15
 _PROBES = ("ServerLive", "ServerReady", "Check")
 """Their requests say nothing and are not read, so nobody can hold up their threads."""
-_THREADS = {"inference": 512, "probes": 16, "health": 64, "": 128}
+_POOLS = {"inference": (512, 1 << 15), "probes": (16, 1024), "health": (64, 1024), "": (128, 1024)}
+"""Threads, and calls under way."""
 _TO_TRITON = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -73,8 +72,7 @@ class GrpcService:
         self._passes_headers = "grpc" in settings.passes_headers
         self._channel: grpc.Channel | None = None
         self._calls: set[Any] = set()
-        self._streams = threading.BoundedSemaphore(MAX_STREAMS)
-        self._pools = {api: ThreadPoolExecutor(count) for api, count in _THREADS.items()}
+        self._pools = {api: CallPool(*sizes) for api, sizes in _POOLS.items()}
         limits = settings.limits
         options = {
             "grpc.max_send_message_length": -1,
@@ -94,7 +92,7 @@ class GrpcService:
             "ModelStreamInfer": stream,
         }
         self._server = grpc.server(
-            ThreadPoolExecutor(MAX_STREAMS + 8),
+            CallPool(MAX_STREAMS, MAX_STREAMS),
             [
                 grpc.method_handlers_generic_handler(_SERVICE, methods),
                 grpc.method_handlers_generic_handler(
@@ -102,7 +100,6 @@ class GrpcService:
                 ),
             ],
             options=list(options.items()),
-            maximum_concurrent_rpcs=MAX_CALLS,
         )
 
     def start(self) -> None:
@@ -167,6 +164,7 @@ class GrpcService:
 
     def _admit(self, api: str, context: Any) -> dict[str, str]:
         """The headers for Triton."""
+        check_room()
         headers = {}
         if self._keys.locks(api) or self._passes_headers:
             headers = {key: value for key, value in context.invocation_metadata() if type(value) is str}
@@ -202,17 +200,12 @@ class GrpcService:
 
         with self._as_status(context):
             headers = self._admit("inference", context)
-            if not self._streams.acquire(blocking=False):
-                raise Fault(faults.BUSY, f"the server has its {MAX_STREAMS} streams open")
-            try:
-                method = self._open().stream_stream(f"/{_SERVICE}/ModelStreamInfer")
-                answers = method(rewritten(), metadata=tuple(headers.items()))
-                if not context.add_callback(answers.cancel):
-                    answers.cancel()
-                for answer in answers:
-                    yield refusals.put_back(answer)
-            finally:
-                self._streams.release()
+            method = self._open().stream_stream(f"/{_SERVICE}/ModelStreamInfer")
+            answers = method(rewritten(), metadata=tuple(headers.items()))
+            if not context.add_callback(answers.cancel):
+                answers.cancel()
+            for answer in answers:
+                yield refusals.put_back(answer)
 
     def _ask(
         self, method: str, data: bytes, context: Any, headers: Mapping[str, str], charge: Charge

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -50,11 +51,14 @@ class Keys:
             scheme, _, token = headers.get("authorization", "").partition(" ")
             shown.append(token.strip() if scheme.lower() == "bearer" else None)
         key = rule.key.encode(errors="surrogateescape")
-        if not any(text is not None and hmac.compare_digest(text.encode("latin-1"), key) for text in shown):
+        if not any(
+            text is not None and hmac.compare_digest(text.encode("latin-1", "backslashreplace"), key)
+            for text in shown
+        ):
             header = self._prefix + rule.header
             raise Fault(LOCKED, f"This {self._noun} is restricted, expecting header '{header}'")
 
     def for_triton(self, *apis: str) -> dict[str, str]:
         """What opens these APIs and no other, since Triton may show a request's headers to its model."""
         rules = filter(None, map(self._tritons.get, apis))
-        return {self._prefix + header.lower(): key for header, key in rules}
+        return {self._prefix + header.lower(): os.fsencode(key).decode("latin-1") for header, key in rules}

@@ -169,6 +169,19 @@ def test_a_grpc_call_that_sends_no_request_times_out_and_holds_up_no_probe(stric
         silence.put(None)
 
 
+def test_grpc_streams_are_bounded(strict):
+    silence, key = queue.SimpleQueue(), [("authorization", "Bearer sesame")]
+    with grpc_stub(strict.grpc) as stub:
+        streams = [stub.ModelStreamInfer(iter(silence.get, None), 60, key) for _ in range(257)]
+        try:
+            (refused,) = wait_until(lambda: [stream for stream in streams if stream.done()])
+            assert refused.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            assert stub.ModelInfer(grpc_floats("probe", [1]), 60, key).outputs
+        finally:
+            for _ in streams:
+                silence.put(None)
+
+
 def test_requests_may_follow_one_another_unanswered(strict):
     body, headers = binary(np.ones(2, "f4"))
     good = head_for(INFER, KEY | headers | {"Content-Length": len(body)}) + body
