@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-# With its tensors in its config a model needs no auto-complete, in which Triton sleeps for 1.3 s.
+# With its tensors in its config a model needs no auto-complete, which starts a second process.
 QUICK = "--disable-auto-complete-config"
 TENSORS = """
 input { name: "seconds" data_type: TYPE_FP64 dims: 1 }
