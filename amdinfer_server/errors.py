@@ -2,7 +2,12 @@
 
 import importlib.util
 
-_PACKAGES = {"PIL": "pillow", "skimage": "scikit-image", "huggingface_hub": "huggingface-hub"}
+_PACKAGES = {
+    "PIL": "pillow",
+    "skimage": "scikit-image",
+    "huggingface_hub": "huggingface-hub",
+    "sentence_transformers": "sentence-transformers",
+}
 
 
 class ServerError(Exception):

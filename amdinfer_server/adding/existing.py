@@ -14,9 +14,11 @@ from amdinfer_server.repository.folders import CONFIG, config_file
 from amdinfer_server.repository.versions import selected, versions_in
 
 ONNX, TORCH, PYTHON = "amdinfer_onnxruntime", "amdinfer_ptzendnn", "python"
+HUGGING_FACE = "amdinfer_huggingface"
 _KINDS = {
     ONNX: ("an ONNX model", ("onnxruntime", "onnxruntime_onnx", "amdinfer_migraphx", "amdinfer_xmodel")),
     TORCH: ("a PyTorch model", ("pytorch", "pytorch_libtorch")),
+    HUGGING_FACE: ("a model exported from Hugging Face", ()),
     PYTHON: ("a Python model", ()),
 }
 _OTHER_WAYS = "choose another --name, or replace it and all its versions with --force"
@@ -46,7 +48,7 @@ class Existing:
     def check_takes(self, backend: str, batch_size: int | None, parameters: Mapping[str, str]) -> None:
         """Refuse what would change how the older versions run, as a rollback could not undo it."""
         kind, aliases = _KINDS[backend]
-        if (own := self._backend()) not in (backend, *aliases, None):
+        if (own := self.backend()) not in (backend, *aliases, None):
             raise InvalidRequest(f"this is {kind}, but {self.folder} runs on '{own}'; {_OTHER_WAYS}")
         changes = [f"-p {key}" for key, value in parameters.items() if self._parameter(key) != value]
         if batch_size not in (None, self.config.get("max_batch_size")):
@@ -75,7 +77,7 @@ class Existing:
         entry = self.config.get("parameters", {}).get(key)
         return None if entry is None else entry.get("string_value", "")
 
-    def _backend(self) -> str | None:
+    def backend(self) -> str | None:
         """Triton's rule, when the config does not say: by the name of a file."""
         if named := self.config.get("backend") or self.config.get("platform"):
             return str(named)

@@ -16,8 +16,11 @@ from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.adding import hub, python_worker, torchscript
 from amdinfer_server.adding.config import config_text, with_notes
 from amdinfer_server.adding.draft import draft_folder, model_at
-from amdinfer_server.adding.existing import ONNX, PYTHON, TORCH, Existing
+from amdinfer_server.adding.existing import HUGGING_FACE, ONNX, PYTHON, TORCH, Existing
 from amdinfer_server.adding.files import copy_files, is_torch, onnx_class_names, onnx_files
+from amdinfer_server.adding.pretrained import fetching
+from amdinfer_server.adding.pretrained.exports import worker_files
+from amdinfer_server.adding.pretrained.source import is_model_folder
 from amdinfer_server.bundled import blaming, bundled_worker
 from amdinfer_server.errors import InvalidRequest, NotFound, require_extra
 from amdinfer_server.inputs import hints
@@ -27,11 +30,12 @@ from amdinfer_server.repository.folders import CONFIG
 from amdinfer_server.repository.names import check_name, is_valid_name, parameter_texts
 from amdinfer_worker.config import contract_from, settings_from
 from amdinfer_worker.frameworks.torch_export import is_exported
+from amdinfer_worker.pretrained.recipe import Recipe
 from shm.tensors.contract import Contract
 
 log = logging.getLogger(__name__)
 
-_WORKERS = {ONNX: "OnnxWorker", TORCH: "PyTorchWorker"}
+_WORKERS = {ONNX: "OnnxWorker", TORCH: "PyTorchWorker", HUGGING_FACE: "HuggingFaceWorker"}
 _SERVING_ONLY = ("provider", "device", "zentorch")
 """Parameters that need what only the serving machine may have."""
 
@@ -49,6 +53,7 @@ class Wishes:
     """For TorchScript: the shape and the type of each."""
     hub_file: str | None = None
     revision: str | None = None
+    task: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,15 +72,21 @@ def add_model(source: str, repository: Path, wishes: Wishes) -> Added:
     if not from_hub:
         _check_local(file, wishes)
     folder = repository / _name(wishes.name, source.partition("/")[2] if from_hub else _stem(file))
-    model_at(folder)  # Refuses before a download.
+    model = model_at(folder)  # Refuses before a download.
     wishes = replace(wishes, parameters=parameter_texts(wishes.parameters))
     known_labels: Sequence[str] = ()
     if from_hub:
-        download = hub.fetch(source, wishes.hub_file, wishes.revision)
+        has_onnx_versions = model and not wishes.replace and Existing(model).backend() != HUGGING_FACE
+        prefers_onnx = bool(has_onnx_versions or wishes.pixels)
+        download = hub.fetch(source, wishes.hub_file, wishes.revision, wishes.task, prefers_onnx)
         file, known_labels = download.file, download.labels
         wishes = replace(wishes, pixels=wishes.pixels or download.pixels)
+    elif is_model_folder(file):
+        file = fetching.from_folder(source, file, wishes.task)
     with blaming(source):
         backend, files = _kind_and_files(file, repository, wishes)
+        if backend == HUGGING_FACE:
+            known_labels = Recipe.read(file).labels
         known_labels = known_labels or (onnx_class_names(file) if backend == ONNX else ())
         # The version's number is settled under the repository's lock.
         with draft_folder(folder, wishes.replace) as draft:
@@ -123,13 +134,15 @@ def _add_version(
 
 
 def _check_local(file: Path, wishes: Wishes) -> None:
-    if file.is_dir() and not python_worker.is_worker(file):
+    if file.is_dir() and not (python_worker.is_worker(file) or is_model_folder(file)):
         inside = sorted(entry.name for entry in file.iterdir() if entry.suffix.lower() in hub.MODEL_SUFFIXES)
         raise InvalidRequest(f"{file} is a folder; name the model file in it ({', '.join(inside) or 'none'})")
     if not (file.is_file() or file.is_dir()):
         raise NotFound(f"there is no file {file}; name a model file, or OWNER/NAME on Hugging Face")
     if wishes.hub_file or wishes.revision:
         raise InvalidRequest(f"--file and --revision are for Hugging Face, and {file} is a file here")
+    if wishes.task and not is_model_folder(file):
+        raise InvalidRequest(f"--task is for a Hugging Face name or folder, and {file} is neither")
 
 
 def _stem(file: Path) -> str:
@@ -154,11 +167,15 @@ def _name(chosen: str | None, natural: str) -> str:
 def _kind_and_files(file: Path, repository: Path, wishes: Wishes) -> tuple[str, dict[str, Path]]:
     """The backend, and the files by their names in the version folder."""
     is_worker = python_worker.is_worker(file)
-    is_pytorch = not is_worker and is_torch(file)
+    is_pytorch = not (is_worker or file.is_dir()) and is_torch(file)
     if is_pytorch and not is_exported(file):
         return TORCH, {"model.pt": file}
     if wishes.inputs:
         raise InvalidRequest("only TorchScript needs to be told its inputs; leave --input out")
+    if file.is_dir() and not is_worker:
+        if wishes.pixels:
+            raise InvalidRequest("the model's own processor prepares its inputs; leave --pixels out")
+        return HUGGING_FACE, worker_files(file)
     if is_pytorch:
         require_extra("torch", "a PyTorch model", "torch")
         return TORCH, {"model.pt2": file}

@@ -12,6 +12,7 @@ import numpy as np
 import shm
 from amdinfer_client.admin import Signature, fit_shape
 from amdinfer_server.errors import InvalidRequest
+from amdinfer_server.inputs import pretrained
 from amdinfer_server.inputs.images import ImageReader
 from amdinfer_server.inputs.values import ImageFile, read_bytes, read_value
 from shm.tensors.any_array import as_type
@@ -39,7 +40,7 @@ class Requests:
         bgr: bool = False,
         raw: bool = False,
     ) -> None:
-        self._signature = signature
+        self._signature = signature = pretrained.narrowed(signature, arguments)
         self._raw = raw
         self._images = ImageReader(pixels, fit, bgr or signature.backend in _BGR_BACKENDS)
         self._shared: Arrays = {}
@@ -75,6 +76,8 @@ class Requests:
         """A text input takes the words themselves, such as a path on the server; @FILE reads a file."""
         if tensor is None or not _takes_text(tensor):
             return read_value(argument)
+        if pretrained.takes_a_file(self._signature, tensor):
+            return read_bytes(argument.removeprefix("@"))
         if argument != "-" and not argument.startswith("@"):
             return os.fsencode(argument)
         return (read_bytes if self._raw else read_value)(argument.removeprefix("@"))

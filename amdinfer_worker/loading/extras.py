@@ -8,7 +8,14 @@ from typing import Any
 
 from amdinfer_worker import WorkerError
 
-_EXTRAS = {"cupy": "cuda", "cv2": "image", "PIL": "image", "torch": "torch", "tensorflow": "tensorflow"}
+_EXTRAS = {
+    "cupy": "cuda",
+    "cv2": "image",
+    "PIL": "image",
+    "torch": "torch",
+    "tensorflow": "tensorflow",
+    "tokenizers": "text",
+}
 
 
 def installed(package: str) -> bool:

@@ -22,7 +22,7 @@ IMAGE_INPUTS = (
     Tensor("image_text", np.uint8, [-1], optional=True),
 )
 # Some of Pillow's other readers start outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
 class Undecodable(BadInput):
@@ -81,7 +81,7 @@ def decode(text: np.ndarray, max_pixels: int) -> np.ndarray:
     if encoded.startswith(b"data:"):
         encoded = encoded.partition(b",")[2]
     try:
-        image = read_image(io.BytesIO(base64.b64decode(encoded)), max_pixels, formats=_FORMATS)
+        image = read_image(io.BytesIO(base64.b64decode(encoded)), max_pixels, formats=FORMATS)
     except binascii.Error as error:
         raise BadInput(f"Decoded image is empty: the text is not base64 ({error})") from None
     except Undecodable as error:

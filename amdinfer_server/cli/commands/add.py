@@ -8,6 +8,8 @@ import shlex
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.output import say, say_json, tensor_json, tensor_lines
 
+_TASKS = ("embedding", "text-classification", "reranking", "image-classification")
+
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = arguments.add_command(
@@ -24,6 +26,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             "digits-retrained.onnx --name digits",
             "my_worker.py",
             "microsoft/resnet-50",
+            "sentence-transformers/all-MiniLM-L6-v2",
             "Xenova/all-MiniLM-L6-v2 --name minilm --file onnx/model_quantized.onnx",
         ],
     )
@@ -31,7 +34,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     add(
         "source",
         metavar="SOURCE",
-        help="an ONNX or PyTorch file, a worker's .py file or folder, or OWNER/NAME on Hugging Face",
+        help="an ONNX or PyTorch file, a worker's .py file or folder, or a Hugging Face OWNER/NAME or folder",
     )
     add("-n", "--name", help="the model's name (default: from SOURCE)")
     add(
@@ -62,7 +65,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         help="one for each argument of forward; a word is an axis of any size, and the default is float32",
     )
     hub = parser.add_argument_group("Hugging Face").add_argument
-    hub("--file", metavar="PATH", help="which ONNX file (default: model.onnx, or the only one)")
+    hub("--task", choices=_TASKS, help="what to export its safetensors for (default: from its config)")
+    hub("--file", metavar="PATH", help="add this ONNX file of the repository as it is, and export nothing")
     hub("--revision", help="a branch, tag or commit (default: main)")
     parser.set_defaults(run=run)
 
@@ -86,6 +90,7 @@ def run(args: argparse.Namespace) -> None:
         inputs=args.input,
         hub_file=args.file,
         revision=args.revision,
+        task=args.task,
     )
     added = add_model(args.source, args.repository, wishes)
     model = {

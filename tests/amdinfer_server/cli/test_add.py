@@ -221,4 +221,4 @@ def test_a_hugging_face_name(amdinfer):
     assert not model.is_symlink() and data_files(model) == []
     wrong = amdinfer("add", name, "-n", "other", "--file", "absent.onnx")
     assert wrong.status == 2 and "onnx/model.onnx" in wrong.err
-    assert "optimum-cli export onnx" in amdinfer("add", "google/vit-base-patch16-224").err
+    assert "has no ONNX file" in amdinfer("add", "google/vit-base-patch16-224", "--file", "model.onnx").err
