@@ -13,8 +13,9 @@ from aiohttp.typedefs import Handler, Middleware
 
 import amdinfer_client
 from amdinfer_server.errors import ServerError
-from amdinfer_server.gateway import websocket
+from amdinfer_server.gateway import embeddings, websocket
 from amdinfer_server.gateway.guard import API_KEY_HEADER, WRONG_KEY, Guard
+from amdinfer_server.gateway.kserve.faults import Fault
 from amdinfer_server.gateway.metrics import Metrics
 from amdinfer_server.gateway.routes import HEALTH_PATHS, Routes, reply
 from amdinfer_server.gateway.upstream import Upstream
@@ -93,11 +94,11 @@ def _admission(guard: Guard, metrics: Metrics, max_body: int) -> Middleware:
         if request.method in metrics.requests:
             metrics.requests[request.method] += 1
         if not guard.accepts_origin(request.headers.get("Origin"), request.host):
-            return _error(403, "pages of this origin may not call the gateway; list it with --allow-origin")
-        if request.path not in HEALTH_PATHS and not guard.accepts_key(
-            request.headers.get(API_KEY_HEADER, "")
-        ):
-            return _error(401, WRONG_KEY)
+            return _error(
+                request, 403, "pages of this origin may not call the gateway; list it with --allow-origin"
+            )
+        if request.path not in HEALTH_PATHS and not guard.accepts_key(_key_of(request)):
+            return _error(request, 401, WRONG_KEY)
         if (request.content_length or 0) > max_body:
             raise web.HTTPRequestEntityTooLarge(max_body, request.content_length or 0)
         return await handler(request)
@@ -111,22 +112,36 @@ def _error_replies(max_body: int) -> Middleware:
         try:
             return await handler(request)
         except web.HTTPRequestEntityTooLarge:
-            return _error(413, f"the body is over {max_body:,} bytes; raise the gateway's --max-body-mb")
+            return _error(
+                request, 413, f"the body is over {max_body:,} bytes; raise the gateway's --max-body-mb"
+            )
         except web.HTTPError as error:
-            return _error(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}")
+            return _error(
+                request, error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}"
+            )
         except web.RequestPayloadError as error:
-            return _error(400, f"the body cannot be read: {error}")
+            return _error(request, 400, f"the body cannot be read: {error}")
+        except Fault as fault:
+            return _error(request, fault.code.http, str(fault))
         except amdinfer_client.ConnectionError as error:
-            return _error(503, str(error))
+            return _error(request, 503, str(error))
         except amdinfer_client.TimeoutError as error:
-            return _error(504, str(error))
+            return _error(request, 504, str(error))
         except amdinfer_client.RuntimeError as error:
-            return _error(400, str(error))
+            return _error(request, 400, str(error))
         except ConnectionError:
-            return _error(400, "the connection closed before the body ended")
+            return _error(request, 400, "the connection closed before the body ended")
 
     return reply_with_error
 
 
-def _error(status: int, text: str) -> web.Response:
-    return reply({"error": text.encode(errors="replace").decode()}, status)
+def _key_of(request: web.Request) -> str:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return request.headers.get(API_KEY_HEADER, token.strip() if scheme.lower() == "bearer" else "")
+
+
+def _error(request: web.Request, status: int, text: str) -> web.Response:
+    text = text.encode(errors="replace").decode()
+    return reply(
+        embeddings.refusal(status, text) if request.path == embeddings.PATH else {"error": text}, status
+    )

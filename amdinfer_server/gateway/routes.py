@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
-from amdinfer_server.gateway import codec
+from amdinfer_client import ModelNotFoundError
+from amdinfer_server.gateway import codec, embeddings
 from amdinfer_server.gateway.upstream import Upstream, trace_headers
 
 HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
@@ -38,6 +40,7 @@ class Routes:
             ),
             web.post("/v2/workers/{name}/load", self._worker_load),
             web.post("/v2/workers/{name}/unload", self._unload),
+            web.post(embeddings.PATH, self._embed),
             web.post("/v2/hardware", self._hardware),
             web.get("/metrics", self._scrape),
         ]
@@ -75,6 +78,21 @@ class Routes:
             model, codec.read_request(codec.loads(body)), version, headers=headers
         )
         return codec.dumps(codec.response_document(response, version))
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        with self._metrics.inference():
+            return await self._call(self._embeddings, body, trace_headers(request.headers))
+
+    def _embeddings(self, body: bytes, headers: dict[str, str]) -> web.Response:
+        asked = embeddings.read(codec.loads(body))
+        try:
+            outputs = self._client.infer(
+                asked.model, {"text": np.array(asked.texts, object)}, headers=headers
+            )
+        except ModelNotFoundError:
+            raise embeddings.no_such_model(asked.model) from None
+        return reply(embeddings.answer(asked, outputs))
 
     async def _model_load(self, request: web.Request) -> web.Response:
         parameters = codec.read_parameters(codec.loads(await request.read()))

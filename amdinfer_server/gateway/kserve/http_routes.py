@@ -11,7 +11,16 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from amdinfer_server.gateway.kserve import control, faults, json_bodies, messages, pages, replies
+from amdinfer_server.gateway.embeddings import EXAMPLE
+from amdinfer_server.gateway.kserve import (
+    control,
+    embedding_route,
+    faults,
+    json_bodies,
+    messages,
+    pages,
+    replies,
+)
 from amdinfer_server.gateway.kserve.budget import PARSED_FACTOR, Charge
 from amdinfer_server.gateway.kserve.faults import CallerLeft, Fault, malformed
 from amdinfer_server.gateway.kserve.keys import REPOSITORY
@@ -31,6 +40,7 @@ _ROUTES = [
     for pattern, api, methods, handler in [
         (rf"{_MODEL}/infer", "inference", "POST", "infer"),
         (rf"{_MODEL}/generate(?:_stream)?", "inference", "POST", "generate"),
+        (r"/v1/embeddings", "inference", "POST", "embed"),
         (rf"/v2/models/stats|{_MODEL}/stats", "statistics", "GET", "statistics"),
         (rf"/v2/health/(?:live|ready)|{_MODEL}/ready", "health", "GET", "ask"),
         (rf"{_MODEL}/config", "model-config", "GET", "ask"),
@@ -174,6 +184,20 @@ class Caller:
         body = json_bodies.for_generate(request)
         response = self._triton.call("POST", route.path, route.for_triton, [body], charge)
         return response if response.is_stream else response.as_reply()
+
+    def embed(self, head: Head, route: Route, charge: Charge) -> Reply:
+        def run(request: messages.Inference) -> messages.Answer | Response:
+            plane = self._parts.plane
+            if not self._passes_headers and (answer := plane.infer(request, charge, self._wire.has_left)):
+                return answer
+            to_model = route._replace(path=f"/v2/models/{request.model}/infer")
+            response, json_bytes = self._send_on(to_model, json_bodies.for_triton(request), charge)
+            if response.status != 200:
+                return response
+            return json_bodies.read_answer(memoryview(response.body), json_bytes)
+
+        limit = self._settings.limits.body_bytes
+        return embedding_route.reply(lambda: self._read_json(head, charge, EXAMPLE, limit), run, charge)
 
     def ask(self, head: Head, route: Route, charge: Charge) -> Reply:
         return self._triton.call("GET", route.path, route.for_triton).as_reply()
