@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from amdinfer_server.cli import arguments
 from amdinfer_server.cli.output import say, say_json
-from amdinfer_server.errors import NotFound
 from amdinfer_server.progress import waiting
 from amdinfer_server.supervisor.options import LOOPBACK, Listener, add_own_flags, port_number, read_own_flags
 
@@ -23,10 +22,17 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = arguments.add_command(
         subparsers,
         "serve",
-        "serve the models of a repository",
+        "serve the models of a repository, or one model",
         "Serve a repository until Ctrl-C or SIGTERM, and print one result when its models are ready.\n"
+        "A model file or a Hugging Face model is first added to a temporary repository.\n"
         "For Triton's own flags, such as TLS and tracing, use the tritonserver command.",
-        ["", "models --watch", "models --model resnet-50 --http-port 9000"],
+        [
+            "",
+            "models --watch",
+            "models --model resnet-50 --http-port 9000",
+            "model.onnx",
+            "sentence-transformers/all-MiniLM-L6-v2",
+        ],
     )
     add = parser.add_argument
     add(
@@ -35,7 +41,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         type=arguments.path,
         default=arguments.DEFAULT_REPOSITORY,
         metavar="REPOSITORY",
-        help="a folder of models (default: %(default)s)",
+        help="a folder of models, a model file, or a Hugging Face name or folder (default: %(default)s)",
     )
     add("-m", "--model", action="append", metavar="NAME", help="load only this one at the start (repeatable)")
     add("--watch", action="store_true", help="follow models and versions as their folders come and go")
@@ -55,14 +61,10 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from amdinfer_server.cli.lone_model import repository_for
     from amdinfer_server.supervisor.main import serve
 
-    if not args.repository.is_dir():
-        raise NotFound(
-            f"there is no folder {args.repository}; name a repository, or make one with `amdinfer add`"
-        )
     options = read_own_flags(args)
-    options.repositories = [str(args.repository)]
     options.http, options.grpc, options.metrics = (
         Listener(args.host, getattr(args, f"{service}_port")) for service in _PORTS
     )
@@ -73,7 +75,8 @@ def run(args: argparse.Namespace) -> None:
         # Its one line of news would repeat ours.
         logging.getLogger("amdinfer_server.supervisor.main").setLevel(logging.WARNING)
 
-    with ExitStack() as starting:
+    with repository_for(args.repository) as repository, ExitStack() as starting:
+        options.repositories = [str(repository)]
         if options.quiet:
             starting.enter_context(waiting("starting Triton and loading the models"))
 
