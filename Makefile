@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN = "$(VENV)/bin/python"
-BENCHMARKS = transports model_runtime_speed amdinfer_api onnx_worker startup recovery scaling pipelines
+BENCHMARKS = transports model_runtime_speed amdinfer_api onnx_worker startup recovery scaling pipelines embeddings
 
 .PHONY: demo test lint format hooks benchmark peers soak fuzz gpu
 

@@ -1,0 +1,1 @@
+"""MiniLM on real sentences from 32 callers, beside sentence-transformers."""
