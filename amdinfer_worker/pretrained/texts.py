@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,38 @@ def decoded(name: str, values: np.ndarray) -> list[str]:
         raise BadInput(f"a '{name}' is not UTF-8 ({error}); encode it as that") from None
 
 
+class _OlderEncoder:
+    """Version 0 of the library combines every cut-off part of a pair: gigabytes for two texts of 40 kB."""
+
+    def __init__(self, tokenizer: Any, steps: TextSteps) -> None:
+        self._tokenizer, self._steps = tokenizer, steps
+        tokenizer.no_padding()
+        self._truncate()
+
+    def __call__(self, *texts: str) -> Any:
+        limit = self._steps.max_tokens
+        if len(texts) == 1 or sum(map(len, texts)) < 8 * limit:
+            return self._tokenizer.encode(*texts)
+        self._tokenizer.no_truncation()
+        try:
+            spans = [self._tokenizer.encode(text, add_special_tokens=False).offsets for text in texts]
+        finally:
+            self._truncate()
+        # The longer one stays so, since it gets the odd token.
+        kept = (3 * limit, 2 * limit) if len(spans[0]) > len(spans[1]) else (2 * limit, 3 * limit)
+        return self._tokenizer.encode(*map(self._shortened, texts, spans, kept))
+
+    def _shortened(self, text: str, spans: Sequence[tuple[int, int]], tokens: int) -> str:
+        if len(spans) <= tokens:
+            return text
+        return (
+            text[spans[-tokens][0] :] if self._steps.truncation_side == "left" else text[: spans[tokens][0]]
+        )
+
+    def _truncate(self) -> None:
+        self._tokenizer.enable_truncation(self._steps.max_tokens, direction=self._steps.truncation_side)
+
+
 class Tokenizer:
     def __init__(self, file: Path, steps: TextSteps) -> None:
         self._steps = steps
@@ -61,9 +93,7 @@ class Tokenizer:
         except Exception as error:  # It raises that very class.
             raise WorkerError(f"{file.name} cannot be read ({error}); add the model again") from None
         if library.__version__.startswith("0."):
-            tokenizer.no_padding()
-            tokenizer.enable_truncation(steps.max_tokens, direction=steps.truncation_side)
-            self._encode = tokenizer.encode
+            self._encode: Callable[..., Any] = _OlderEncoder(tokenizer, steps)
         else:
             tokenizer.padding = None
             tokenizer.truncation = library.Truncation(steps.max_tokens, direction=steps.truncation_side)

@@ -117,7 +117,7 @@ def start_rivals(stack: ExitStack, folder: Path) -> dict[str, Callable[[], Embed
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="of 1,024 sentences, for each rival in turn")
+    parser.add_argument("--rounds", type=int, default=3, help="of 512 sentences, for each rival in turn")
     rounds, texts = parser.parse_args().rounds, sentences()
     rates: dict[str, list[float]] = {}
     cosines: dict[str, float] = {}

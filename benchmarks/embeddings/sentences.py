@@ -10,7 +10,7 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CALLERS = 32
 
 
-def sentences(count: int = 1024) -> list[str]:
+def sentences(count: int = 512) -> list[str]:
     """From Python's language reference, which comes with the interpreter."""
     paragraphs = (part for text in topics.values() for part in text.split("\n\n") if part[:1].isalpha())
     found = {each for part in paragraphs for each in re.split(r"(?<=[.?]) (?=[A-Z])", " ".join(part.split()))}

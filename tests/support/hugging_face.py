@@ -4,6 +4,7 @@ They are kept apart because transformers needs an older `tokenizers`, and to pro
 """
 
 import hashlib
+import inspect
 import os
 import subprocess
 import sys
@@ -59,6 +60,18 @@ def references():
         output_of(exporting_python(), "-I", _SCRIPT, folder)  # Or torch would take our triton.py for its own.
 
     return installed_once(f"hugging-face-answers-{_digest(LIBRARIES, _FOR_TIMM, _SCRIPT.read_bytes())}", fill)
+
+
+def once_for_this_code(name, work):
+    """For an export that is not kept. It runs until it passes, and again after any change to that code."""
+    rooms = ("amdinfer_server/adding", "amdinfer_worker/pretrained")
+    files = [
+        *sorted(file for room in rooms for file in (CHECKOUT / room).rglob("*.py")),
+        inspect.getfile(work),
+    ]
+    installed_once(
+        f"hugging-face-{name}-{_digest(references(), [Path(f).read_bytes() for f in files])}", work
+    )
 
 
 def _digest(*parts):

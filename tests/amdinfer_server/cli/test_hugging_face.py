@@ -17,7 +17,7 @@ import pytest
 from amdinfer_client import HttpClient
 from amdinfer_server.adding import hub
 from amdinfer_server.adding.pretrained import source
-from tests.support.hugging_face import exporting_python, references, run_amdinfer
+from tests.support.hugging_face import exporting_python, once_for_this_code, references, run_amdinfer
 from tests.support.models import minilm_onnx
 from tests.support.triton import CHECKOUT, free_port
 
@@ -80,11 +80,16 @@ def test_a_models_own_code_is_never_run(tmp_path):
     assert os.listdir(tmp_path) == ["net"]
 
 
-def test_an_export_that_answers_unlike_its_library_is_refused(tmp_path):
+def test_an_export_that_answers_unlike_its_library_is_refused():
     """This model leaves its prompt out of the pooling, which the worker cannot."""
-    refused = run_amdinfer("add", references() / "unservable", cwd=tmp_path)
-    assert refused.returncode == 2 and "away from its library" in refused.stderr
-    assert "exporting" in refused.stderr and os.listdir(tmp_path) == []
+
+    def add(folder):
+        folder.mkdir()
+        refused = run_amdinfer("add", references() / "unservable", cwd=folder)
+        assert refused.returncode == 2 and "away from its library" in refused.stderr
+        assert "exporting" in refused.stderr and os.listdir(folder) == []
+
+    once_for_this_code("refusal", add)
 
 
 @pytest.fixture
