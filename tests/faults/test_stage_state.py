@@ -33,6 +33,28 @@ class History(Worker):
 
 TritonPythonModel = triton_model(History)
 """
+PLAIN = """
+import os
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    totals = {}
+
+    def execute(self, requests):
+        (request,) = requests
+        value = pb_utils.get_input_tensor_by_name(request, "x").as_numpy().item()
+        key = request.correlation_id()
+        if value == -9:
+            os._exit(1)
+        starts = request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
+        self.totals[key] = value + (0 if starts else self.totals.get(key, 0))
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("total", np.array([[self.totals[key]]]))])]
+"""
+PLAIN_TENSORS = """
+input {name: "x" data_type: TYPE_INT64 dims: [1]}
+output {name: "total" data_type: TYPE_INT64 dims: [1]}
+"""
 CONFIG = """backend: "python"
 max_batch_size: 1
 instance_group [{kind: KIND_CPU, count: 2}]
@@ -46,6 +68,9 @@ def repository(tmp_path_factory):
     (folder / "history/1").mkdir(parents=True)
     (folder / "history/1/model.py").write_text(HISTORY)
     (folder / "history/config.pbtxt").write_text(CONFIG)
+    (folder / "plain/1").mkdir(parents=True)
+    (folder / "plain/1/model.py").write_text(PLAIN)
+    (folder / "plain/config.pbtxt").write_text(CONFIG.replace("count: 2", "count: 1") + PLAIN_TENSORS)
     add_worker(folder, "probe", "Probe")
     return folder
 
@@ -94,6 +119,19 @@ def test_a_lost_worker_is_lost_state_for_its_busy_and_its_idle_keys(server):
             assert f"lost the state of key '{key}'" in str(lost)
             fresh = wait_until(lambda key=key: isinstance(got := send(key, 3), amd.Result) and got, 60)
             assert (fresh["seen"].tolist(), send(key, 4, True)["seen"].tolist()) == ([3], [3, 4])
+
+
+def test_a_model_that_is_not_ours_never_carries_on_silently_without_its_state(server):
+    with InferenceStage(server.http, "plain", reconnect=120) as stage:
+
+        def send(*arguments):
+            return (future := stage.submit(step(*arguments))).exception(120) or future.result()["total"][0]
+
+        assert [send("busy", 1), send("idle", 5), send("idle", 5)] == [1, 5, 10]
+        assert isinstance(send("busy", -9), amd.StateLostError)
+        wait_until(lambda: send("busy", 1) == 1, 60)
+        assert isinstance(send("idle", 5), amd.StateLostError)
+        assert send("idle", 5) == 5
 
 
 def test_an_unknown_model_fails_at_once_and_a_broken_one_says_why(server, repository):
