@@ -103,7 +103,7 @@ class Front:
     @classmethod
     def if_wanted(cls, options: Options, workspace: Workspace) -> Front | None:
         is_embedded, front = find_triton(options.triton).is_embedded, options.front
-        if front.is_on:
+        if front.is_on or (front.is_on is None and is_embedded):
             return cls(options, workspace, is_embedded)
         if front.given:
             raise InvalidRequest(

@@ -59,7 +59,7 @@ def add_front_flags(
     parser: argparse.ArgumentParser, boolean: Callable[[str], bool], seconds: Callable[[str], float]
 ) -> None:
     add = parser.add_argument_group("flags of the gateway, the server's front door").add_argument
-    add("--gateway", type=boolean, metavar="BOOL", help="put the gateway before Triton (default: false)")
+    add("--gateway", type=boolean, metavar="BOOL", help="put it before Triton (default: if that is embedded)")
     add(WAIVER_FLAG, action="store_true", help="listen beyond loopback with no API key")
     add("--gateway-processes", type=_positive, metavar="N", help="(default: one for four cores, up to 4)")
     add("--http-server-cert", metavar="FILE", help="serve HTTPS with this PEM certificate")

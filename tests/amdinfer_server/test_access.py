@@ -68,7 +68,7 @@ def stream_video(client, source):
 def test_it_listens_on_loopback_only(server):
     processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
     connections = [connection for process in processes for connection in process.net_connections()]
-    listening = [connection.laddr for connection in connections if connection.status == "LISTEN"]
+    listening = {connection.laddr for connection in connections if connection.status == "LISTEN"}
     assert sorted(f"{ip.removeprefix('::ffff:')}:{port}" for ip, port in listening) == sorted(
         [server.http, server.grpc, server.metrics]
     )
@@ -85,10 +85,17 @@ def test_the_embedded_triton_needs_a_flag_to_leave_loopback(service):
 def test_the_command_applies_that_rule(tmp_path):
     # An address that is reserved for documentation, so nothing could listen on it if the rule were broken.
     with pytest.raises(StartError, match="--expose-vulnerable-triton"):
-        RunningServer(tmp_path, "--triton=embedded", "--http-address=192.0.2.1").stop()
+        RunningServer(tmp_path, "--triton=embedded", "--gateway=false", "--http-address=192.0.2.1").stop()
 
 
-def test_tritons_repository_api_is_locked_even_with_the_api_key(server, protocol):
+@pytest.fixture(scope="module")
+def without_gateway(folder):
+    with RunningServer(folder / "models", f"--api-key-file={folder / 'key'}", "--gateway=false") as running:
+        yield running
+
+
+def test_tritons_repository_api_is_locked_even_with_the_api_key(without_gateway, protocol):
+    server = without_gateway
     headers = {"amdinfer-api-key": KEY, "triton-grpc-protocol-amdinfer-api-key": KEY}
     with getattr(tritonclient, protocol).InferenceServerClient(getattr(server, protocol)) as plain:
         assert plain.get_model_config("video", headers=headers)

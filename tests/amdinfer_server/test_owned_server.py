@@ -89,7 +89,9 @@ def test_it_ends_when_its_script_is_killed_and_is_not_confused_by_the_scripts_ne
     ) as script:
         assert script.stdout.readline()
         processes = descendants(script.pid)
-        workspace = workspace_of(psutil.Process(processes[0]).children()[0].pid)
+        workspace = workspace_of(
+            next(pid for pid in processes if psutil.Process(pid).name() == "tritonserver")
+        )
         kill(script.pid)
         wait_until(lambda: all(map(is_gone, processes)))
     assert not workspace.exists()

@@ -155,7 +155,7 @@ def test_the_autoscalers_query_sees_work_on_lanes(fleet, tmp_path):
         fleet.call(work_on_a_lane, fleet.servers["near"].http, 1.0)
         wait_until(lambda: busy_seconds().get("near", 0) > 0.9, 30, "the lane's second of work to show")
         assert busy_seconds()["far"] < 0.5
-    assert metric(fleet.servers["near"], "nv_inference_request_success", model="rows") < 5
+    assert metric(fleet.servers["near"], "nv_inference_request_success", model="rows") >= 5
 
 
 def stream_through_a_loss(address, resend):

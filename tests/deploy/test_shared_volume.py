@@ -3,11 +3,13 @@
 import os
 import shutil
 import signal
+import socket
 import stat
 from functools import partial
 
 import pytest
 
+from shm.protocol.handshake import connect_to_file
 from tests.support.compose import compose_config, start_service
 from tests.support.containers import CHANGES_USER, as_program, checkout_image
 from tests.support.observe import memfds
@@ -89,6 +91,15 @@ def hold_a_tensor(address):
     signal.pause()
 
 
+def nobody_listens_on(path):
+    """The server's gateway has a socket in the volume too."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            connect_to_file(probe, path)
+        except ConnectionRefusedError:
+            return True
+
+
 def test_the_worker_maps_the_pipelines_own_pages_and_lets_go_when_it_dies(server, pipeline, volumes):
     (worker,) = [p for p in server.main_process.children(True) if "/probe/" in "".join(p.cmdline()[1:2])]
     with pipeline(command=as_program(hold_a_tensor, ADDRESS)) as container:
@@ -103,7 +114,7 @@ def test_the_worker_maps_the_pipelines_own_pages_and_lets_go_when_it_dies(server
         assert all(stat.S_ISSOCK(file.stat().st_mode) for file in (volumes / "sockets").iterdir())
     wait_until(lambda: not shared & memfds(worker.pid))
 
-    (left_behind,) = (volumes / "sockets").glob("amdinfer-*")
+    (left_behind,) = filter(nobody_listens_on, (volumes / "sockets").glob("amdinfer-*"))
     pipeline(command=as_program(add_one, ADDRESS, "probe", 1 << 20)).result()
     assert not left_behind.exists()
 
@@ -115,12 +126,16 @@ def test_tensors_larger_than_dev_shm_are_shared(pipeline, asked, used):
 
 
 @pytest.mark.parametrize(
-    ("model", "transport"), [("probe", "triton-shm"), ("probe", "wire"), ("foreign", "auto")]
+    ("model", "transport"), [("probe", "triton-shm"), ("foreign", "wire"), ("foreign", "auto")]
 )
 def test_a_transport_that_cannot_fit_says_what_it_needs(server, model, transport):
     error = server.call(add_one, ADDRESS, model, 80_000_000, transport)["error"]
     assert "error" not in server.call(add_one, ADDRESS, model, 1 << 20, transport)
     assert all(part in error for part in ("80,00", "/dev/shm", "--shm-size")), error
+
+
+def test_the_gateway_needs_no_room_in_dev_shm(server):
+    assert server.call(add_one, ADDRESS, "probe", 80_000_000, "wire")["transport"] == "wire"
 
 
 def test_a_model_that_is_not_ours_takes_the_wire(pipeline):

@@ -188,7 +188,7 @@ def test_a_queue_policy_refuses_while_the_worker_is_still_busy(server, tmp_path,
 @pytest.mark.parametrize("transport", ["wire", "reference"])
 @pytest.mark.parametrize("kind", [HttpClient, GrpcClient])
 def test_the_requests_past_the_queue_limit_are_refused(server, worker, tmp_path, kind, transport):
-    excess, held = 5, {"until": str(tmp_path / "gate")}
+    excess, held = 5, {"until": str(tmp_path / "gate"), "timeout": 0}  # So they wait in Triton.
     pulse = workspace_of(server.triton_pid) / "pulses"
     with (
         memory_cap(worker, CAP),

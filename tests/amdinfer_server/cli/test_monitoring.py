@@ -60,7 +60,9 @@ def server(tmp_path_factory, collector):
     flags = re.findall(
         r"--trace-config=\S+", PAGE.replace("localhost:4318", f"127.0.0.1:{collector.server_port}")
     )
-    with RunningServer(repository, *flags, "--trace-config=opentelemetry,bsp_schedule_delay=50") as started:
+    with RunningServer(
+        repository, *flags, "--gateway=true", "--trace-config=opentelemetry,bsp_schedule_delay=50"
+    ) as started:
         yield started
 
 
@@ -92,12 +94,13 @@ def test_requests_bytes_regions_and_lanes_show_by_transport(server):
         reaches(server, 1, "amdinfer_lanes", model="counted")
         assert metric(server, "amdinfer_regions", model="counted") >= 1
         successes = metric(server, "nv_inference_request_success", model="counted")
+        failures = metric(server, "nv_inference_request_failure", model="counted")
         client.infer("counted", {"x": x}, "lane")
         with pytest.raises(RequestRejectedError):
             client.infer("counted", {"x": np.float32([-1])}, "reference")
-        # As the page warns, Triton misses the first and takes the second for a success.
+        # Triton alone would miss the first and take the second for a success.
         reaches(server, successes + 1, "nv_inference_request_success", model="counted")
-        assert metric(server, "nv_inference_request_failure", model="counted") == 0
+        assert metric(server, "nv_inference_request_failure", model="counted") == failures + 1
         assert metric(server, "amdinfer_busy_seconds_total", model="counted") > 0
         assert metric(server, "amdinfer_fallbacks_total", model="counted") == 0
     reaches(server, 0, "amdinfer_lanes", model="counted")

@@ -295,7 +295,7 @@ with socket.socket() as control:
     fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # Up.
     address = struct.pack("H2x4s", socket.AF_INET, socket.inet_aton("192.0.2.1"))
     fcntl.ioctl(control, 0x8916, struct.pack("16s24s", b"lo:1", address))
-flags = sys.argv[1], "--gateway=true", "--triton=embedded", "--http-address=0.0.0.0"
+flags = sys.argv[1], "--triton=embedded", "--http-address=0.0.0.0"
 try:
     RunningServer(*flags).stop()
 except StartError as error:
