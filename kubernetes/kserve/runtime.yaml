@@ -17,6 +17,8 @@ spec:
         - tritonserver
         - --model-repository=/mnt/models
         - --model-control-mode=none
+        - --gateway=true
+        - --allow-no-key
         - --http-address=0.0.0.0
         - --http-port=8080
         - --grpc-address=0.0.0.0

@@ -35,6 +35,7 @@ spec:
           args:
             - tritonserver
             - --model-repository=/models
+            - --gateway=true
             - --http-address=0.0.0.0
             - --grpc-address=0.0.0.0
             # A client's load or unload would reach one replica only, so all are refused.

@@ -8,9 +8,6 @@ from tests.support.containers import Container, checkout_image
 from tests.support.kubernetes import manifests
 from tests.support.triton import CHECKOUT
 
-# The Triton here is the embedded one, and these containers have no network but loopback.
-ON_EMBEDDED = "--expose-vulnerable-triton"
-
 
 @pytest.fixture
 def repository(tmp_path):
@@ -66,9 +63,7 @@ def try_to_change_the_endpoints():
 def test_a_replica_keeps_its_endpoints_and_its_probes_notice_a_lost_model(repository):
     (server,) = manifests("replicated")["Deployment"]["spec"]["template"]["spec"]["containers"]
     options = {"env": {"AMDINFER_API_KEY": "secret"}, "volumes": {"/models:ro": repository}}
-    with start(server, ON_EMBEDDED, "--restart-limit=0", **options).wait_for(
-        "tritonserver: ready"
-    ) as running:
+    with start(server, "--restart-limit=0", **options).wait_for("tritonserver: ready") as running:
         assert all(passes(running, server, f"{kind}Probe") for kind in ("startup", "readiness", "liveness"))
         assert running.call(http_status, 8000, "/v2/models/invertimage") == 403
 
@@ -96,6 +91,6 @@ def invert_on_both_protocols():
 
 def test_the_kserve_runtime_serves_kserves_folder_on_kserves_ports(repository):
     (server,) = manifests("kserve")["ServingRuntime"]["spec"]["containers"]
-    with start(server, ON_EMBEDDED, volumes={"/mnt/models:ro": repository}) as running:
+    with start(server, volumes={"/mnt/models:ro": repository}) as running:
         assert passes(running.wait_for("tritonserver: ready"), server, "readinessProbe")
         assert running.call(invert_on_both_protocols) == [[250] * 3] * 2
