@@ -10,7 +10,7 @@ demo: $(VENV)/.installed-demo
 	"$(VENV)/bin/amdinfer" demo
 
 test: $(VENV)/.installed-test
-	$(RUN) -m pytest -n 2 --dist loadfile $(ARGS)
+	$(RUN) -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(RUN) -m ruff check .
@@ -43,5 +43,5 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv "$(VENV)"
 
 $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/python
-	$(RUN) -m pip install --editable '.[$*]'
+	$(RUN) -m pip install $(if $(filter demo,$*),,--quiet) --editable '.[$*]'
 	touch "$@"

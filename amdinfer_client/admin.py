@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from amdinfer_client._compat.releases import RELEASE_VARIABLE as RELEASE_VARIABLE
-from amdinfer_client._compat.releases import RELEASES as RELEASES
 from amdinfer_client._compat.releases import chosen_release as chosen_release
 from amdinfer_client._compat.translation.shapes import fit_shape as fit_shape
 from amdinfer_client._control.operations import CONTROL_MODEL as CONTROL_MODEL

@@ -187,7 +187,7 @@ def test_the_server_is_as_it_was_after_a_thousand_failed_loads(server, client, r
     (repository / "cut_short/1").mkdir(parents=True)
     (repository / "cut_short/config.pbtxt").write_text('platform: "onnx_onnxv1" inputs [ {')
     failures = [
-        (client.workerLoad, "invert_image", "there is no worker 'invert_image'; the workers are echo"),
+        (client.workerLoad, "invert_image", "there is no worker 'invert_image'; the workers are .*echo"),
         (client.workerLoad, "aks", "AKS graphs"),
         (client.modelLoad, "absent", "there is no model 'absent'"),
         (client.modelLoad, "cut_short", r"cut_short/config\.pbtxt: "),

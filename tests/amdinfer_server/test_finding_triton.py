@@ -6,6 +6,7 @@ import subprocess
 import sys
 import venv
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +22,9 @@ from tests.support.triton import CHECKOUT, RunningServer
 
 def test_triton_is_fetched_from_an_environment_with_no_pip(tmp_path):
     venv.create(tmp_path / "env", with_pip=False)
+    (site,) = (tmp_path / "env").glob("lib/*/site-packages")
+    for folder in Path(np.__file__).parents[1].glob("numpy*"):
+        (site / folder.name).symlink_to(folder)
     code = "from amdinfer_server.triton.installation import find_triton as f; print(f('embedded').usage())"
     environment = os.environ | {"AMDINFER_CACHE_DIR": str(tmp_path / "é cache"), "PYTHONPATH": str(CHECKOUT)}
     assert b"--id " in subprocess.check_output([tmp_path / "env/bin/python", "-c", code], env=environment)

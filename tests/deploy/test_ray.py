@@ -120,7 +120,7 @@ def test_the_example_classifies_a_folder_as_people_keep_one(cluster, servers, tm
     done = cluster.exec([*EXAMPLE, folder])
     assert done.returncode == 1, done.stderr
     (error,) = re.findall(r"^error: .*", done.stderr, re.MULTILINE)
-    assert "broken.jpg is not a photo" in error
+    assert "broken.jpg: it is not a photo" in error
     rows = {row["path"]: row for row in csv.DictReader(done.stdout.splitlines())}
     assert set(rows) == set(expected)
     for path, (_, label, probability) in expected.items():

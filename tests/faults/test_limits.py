@@ -122,7 +122,7 @@ def test_regions_per_worker(raw, worker):
     with memory_cap(worker, CAP), raw.lane() as lane:
         lane.sendall(b"".join(shared_frame((1,), (number, 0)) for number in numbers))
         notes = [read_reply(next_reply(lane))[0] for _ in numbers]
-        assert "limit of 1024 regions" in notes[-1]["message"] and not any(notes[:1000])
+        assert "limit of 1024 regions" in notes[-1]["message"] and notes[:1000] == [{"version": "1"}] * 1000
         assert mapped_regions(worker) >= limits.MAX_REGIONS
     for number in numbers:
         exports.withdraw(number)
@@ -225,7 +225,7 @@ def test_a_worker_out_of_memory_fails_one_request(server, worker, transport):
 )
 def test_a_worker_with_no_room_for_a_region_says_so_and_auto_takes_the_wire(server, worker, kind, message):
     region = host.HostRegion(1 << 30)
-    x = region._bytes[: X.nbytes].view(np.float32)
+    x = region.bytes[: X.nbytes].view(np.float32)
     x[:] = X
     with HttpClient(server.http) as client:
         client.infer("probe", {"x": X}, "lane")
@@ -242,7 +242,7 @@ def test_a_worker_with_no_room_for_a_region_says_so_and_auto_takes_the_wire(serv
 
 SHORT_OF_FILES = """
     import contextlib, json, os, resource, sys
-    import amdinfer_client
+    import amdinfer_client, google.protobuf.descriptor_pb2
     from tests.support.callers import X, is_right, outcome_of
 
     kind = getattr(amdinfer_client, sys.argv[3])

@@ -6,7 +6,6 @@ import argparse
 import os
 import threading
 
-from amdinfer_client.admin import RELEASE_VARIABLE, RELEASES, chosen_release
 from amdinfer_server.cli import arguments
 from amdinfer_server.errors import InvalidRequest, require_extra
 
@@ -30,8 +29,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     add(
         "--api-version",
-        choices=RELEASES,
-        help=f"the callers' release, where a request does not show it (default: ${RELEASE_VARIABLE}, or 0.3)",
+        choices=("0.3", "0.4"),  # Importing the client for these would make `--help` wait for NumPy.
+        help="the callers' release, if a request does not show it (default: $AMDINFER_API_VERSION, or 0.3)",
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add(
@@ -71,6 +70,8 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def run(args: argparse.Namespace) -> None:
     import asyncio
+
+    from amdinfer_client.admin import RELEASE_VARIABLE, chosen_release
 
     for flag, port in (("--port", args.port), ("--grpc-port", args.grpc_port or 0)):
         if not 0 <= port <= 65535:

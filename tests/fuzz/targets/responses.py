@@ -63,6 +63,6 @@ def _check_http(rest):
     with ours, theirs:
         theirs.sendall(b"HTTP/1.1 200 OK\r\n" + rest[:100_000])
         theirs.shutdown(socket.SHUT_WR)
-        pool = SimpleNamespace(take=lambda _: ours, give_back=lambda _: None, address=parse_address("a:1"))
+        pool = SimpleNamespace(take=lambda *_: ours, give_back=lambda _: None, address=parse_address("a:1"))
         with contextlib.suppress(BadStatus), Exchange(pool, [b"request"], None) as response:
             _read_outputs(response, CALL)
