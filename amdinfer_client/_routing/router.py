@@ -116,6 +116,8 @@ class Router:
             if not (pause == _LONGEST_PAUSE and owner.current().last_refusal):
                 time.sleep(min(pause, request.left() or pause))
                 return True
+        if isinstance(error, NotAttached) and (cause := owner.current().last_refusal):
+            error.args = (f"{error}. {cause}",)
         if isinstance(error, MemoryUnreachable):
             if request.transport != "auto" or request.refusal:
                 return False

@@ -44,8 +44,8 @@ def server(tmp_path_factory):
     add_worker(repository, "count", "Count")
     add_worker(repository, "bounded", "Probe", "dynamic_batching {default_queue_policy {max_queue_size: 2}}")
     files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4096)
-    with (
-        RunningServer(repository, f"--queue-limit={QUEUE}") as running,
+    with (  # A gateway would take one of the worker's clients, and some of its lanes.
+        RunningServer(repository, f"--queue-limit={QUEUE}", "--gateway=false") as running,
         soft_limit(0, resource.RLIMIT_NOFILE, files),
     ):
         yield running
