@@ -134,6 +134,7 @@ def main() -> int:
             for name, connect in rivals.items():
                 rate, vectors = one_round(connect, texts)
                 rates.setdefault(name, []).append(rate)
+                print(f"  {name}: {rate:.0f}/s", file=sys.stderr, flush=True)
                 cosine = (vectors * reference).sum(1) / np.linalg.norm(vectors, axis=1)
                 cosines[name] = min(cosines.get(name, 1), float(np.nan_to_num(cosine).min()))
             library.stdin.write(b"\n")
