@@ -74,10 +74,12 @@ class Descriptors:
         self.lanes.close()
         self.links.close()
 
-    def _read_carried(self, text: str) -> FrameJob:
+    def _read_carried(self, carried: str) -> FrameJob:
         """It gets a link to its own sender, never that of the lane, which is the gateway's."""
+        request_id, _, text = carried.partition("\0")
         if isinstance(job := self.receive(text, time.monotonic() + ATTACH_SECONDS), bytes):
             raise Answered(job)
+        job.request_id = job.request_id or request_id
         return job
 
     def _read(self, frame: bytes, ticket: Ticket, link: _LinkOnDemand, deadline: float) -> FrameJob | bytes:

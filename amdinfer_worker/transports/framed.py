@@ -149,7 +149,7 @@ class FrameReader:
         """Raises NotAttached to be tried again later; Unreachable, Mismatch or MalformedFrame for good."""
         head = frame[: _sizes(frame)[1]]
         if not head and self.read_descriptor:
-            return self.read_descriptor(frame[SIZES.size :].decode("latin-1"))
+            return self.read_descriptor(frame[SIZES.size :].decode(errors="replace"))
         entries, offer_start, plan, parameters, flat, tally = self._known.get(head) or self._learn(head)
         inputs = Inputs()
         if parameters:

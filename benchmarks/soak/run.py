@@ -189,10 +189,17 @@ class Soak:
             if client.returncode:
                 self._outcome.problems.append(f"client {seat} ended with status {client.returncode}")
         workers = [pid for model in MODELS for pid in self._server.worker_pids(model)]
-        wait_until(lambda: not any(map(mapped_regions, workers)), what="the workers to unmap every region")
+        wait_until(lambda: not any(map(_maps_a_region, workers)), what="the workers to unmap every region")
 
 
 _MORTAL_MODELS = [model for model in MODELS if model != "spared"]
+
+
+def _maps_a_region(pid: int) -> bool:
+    try:
+        return bool(mapped_regions(pid))
+    except (FileNotFoundError, ProcessLookupError):  # A rollout has replaced it.
+        return False
 
 
 def _has_verdict(states: np.ndarray) -> bool:

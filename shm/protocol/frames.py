@@ -153,7 +153,7 @@ def note_frame(**note: Any) -> bytes:
 
 
 def carrying(descriptor: bytes) -> bytes:
-    """A frame with no head, in which the gateway passes a caller's descriptor down a lane."""
+    """A frame with no head, for the gateway to pass on a request's id, a NUL and its descriptor."""
     return SIZES.pack(SIZES.size + len(descriptor), 0) + descriptor
 
 

@@ -9,7 +9,7 @@ import pytest
 from amdinfer_client import BadStatus, HttpClient, ModelNotFoundError, RequestRejectedError
 from amdinfer_client.admin import Admin
 from tests.support.callers import outcome_of
-from tests.support.faulty import is_gone, kill
+from tests.support.faulty import is_gone, kill, workspace_of
 from tests.support.onnx_models import write_onnx
 from tests.support.triton import RunningServer, wait_until
 from tests.support.versioned import amount_of, write_adder
@@ -45,7 +45,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    with RunningServer(repository, "--fallback-provider=cpu") as running:
+    with RunningServer(repository, "--fallback-provider=cpu", "--gateway=true") as running:
         yield running
 
 
@@ -56,10 +56,11 @@ def as_started(server):
 
 
 @pytest.fixture
-def client(as_started):
+def client(server, as_started):
     for name in as_started.modelList():
         as_started.modelUnload(name)
-    assert list(Admin(as_started).protocol.loaded_versions(None)) == ["_amdinfer_control"]
+    with HttpClient(f"unix:{workspace_of(server.triton_pid)}/http") as direct:  # The gateway hides parts.
+        assert list(Admin(direct).protocol.loaded_versions(None)) == ["_amdinfer_control"]
     return as_started
 
 

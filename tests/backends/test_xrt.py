@@ -140,7 +140,9 @@ class TestOnRealXrt:
 
     def test_tensors_from_the_wire_are_copied_once(self, server):
         with GrpcClient(server.grpc) as client:
-            assert client.infer("witness", shared_vectors(), "wire")["copied"].tolist() == [3 * 4 * COUNT]
+            # A timeout sends it through Triton. The gateway's own blocks need no copy.
+            result = client.infer("witness", shared_vectors(), "wire", parameters={"timeout": 0})
+            assert result["copied"].tolist() == [3 * 4 * COUNT]
 
     def test_the_example_runs_and_stops_without_a_crash(self, server):
         (pid,) = server.worker_pids("scale_add")

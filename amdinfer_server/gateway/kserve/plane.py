@@ -37,6 +37,7 @@ _FRESH_SECONDS = 1.0
 _RETRY_SECONDS, _KEPT_SECONDS, _ASK_SECONDS = 30, 60, 600
 _LANES_FOR_AN_INSTANCE, _MOST_LANES_FOR_AN_INSTANCE = 4, 64
 _STRING_BYTES = 64
+_LOGGED_ID = 128
 _VERSION = re.compile(r"(?:0|[1-9][0-9]*)?")
 """Triton takes countless spellings of a number, and each would get lanes of its own."""
 _TRITONS_PARAMETERS = frozenset({"sequence_id", "sequence_start", "sequence_end", "priority", "timeout"})
@@ -122,7 +123,8 @@ class Model:
 
     def _carry(self, request: Inference, has_left: Callable[[], bool]) -> Answer | None:
         """The worker gets the descriptor as it came, and so uses only the memory and token that it names."""
-        call = admin.Request(self.signature.name, inputs=request.parameters[DESCRIPTOR_PARAMETER].encode())
+        text = f"{request.id[:_LOGGED_ID]}\0{request.parameters[DESCRIPTOR_PARAMETER]}"
+        call = admin.Request(self.signature.name, inputs=text.encode())
         if (frame := self._send(self._carriers, call, has_left)) is None:
             return None
         reply = descriptor.REPLY_MARK + frame
