@@ -140,8 +140,8 @@ def test_a_worker_that_cannot_come_back_is_given_up_and_the_control_model_never_
 def test_the_pools_of_dead_workers_are_given_back(server, client):
     triton = server.triton_pid
     if not dead_pools(triton):  # The tests above leave some, which saves most of the wait.
-        with pytest.raises(ConnectionError):
-            call(client, "busy", -1)
+        with pytest.raises(ConnectionError):  # Through Triton: a death on a lane leaves no pool behind.
+            call(client, "busy", -1, parameters={"timeout": 0})
     wait_until(lambda: set(dead_pools(triton)) == {0}, 60)
     of_zombies = {f"/proc/{pid}/stat" for pid in descendants(triton) if is_gone(pid)}
     assert of_zombies
