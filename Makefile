@@ -25,7 +25,7 @@ hooks: $(VENV)/.installed-test
 	$(RUN) -m pre_commit install
 
 benchmark: $(VENV)/.installed-test
-	for name in $(BENCHMARKS); do $(RUN) -m benchmarks.$$name || exit; done
+	status=0; for name in $(BENCHMARKS); do $(RUN) -m benchmarks.$$name || status=1; done; exit $$status
 
 peers soak: $(VENV)/.installed-test
 	$(RUN) -m benchmarks.$@ $(ARGS)

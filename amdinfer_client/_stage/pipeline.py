@@ -257,7 +257,9 @@ class Pipeline:
         try:
             lanes = route.lanes(request)
             lane = lanes.take_avoiding({other.lane.instance for other in self._usable}, request)
-        except MemoryUnreachable:
+        except MemoryUnreachable as error:
+            if busy is None:
+                sender.router.recover(error, route, request)
             self._lanes_wanted = len(self._usable) or 1
             return busy
         for other in self._usable:

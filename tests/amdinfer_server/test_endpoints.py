@@ -191,7 +191,7 @@ def test_the_server_is_as_it_was_after_a_thousand_failed_loads(server, client, r
         (client.workerLoad, "aks", "AKS graphs"),
         (client.modelLoad, "absent", "there is no model 'absent'"),
         (client.modelLoad, "cut_short", r"cut_short/config\.pbtxt: "),
-        (client.modelLoad, "no_backend", "unable to find backend library for backend 'absent'"),
+        (client.modelLoad, "no_backend", "needs the backend 'absent', which is not installed"),
     ]
     processes = [psutil.Process(server.pid), psutil.Process(server.triton_pid)]
 

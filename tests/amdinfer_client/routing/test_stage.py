@@ -151,14 +151,15 @@ def borrowed(stage, count, length):
         yield slot
 
 
-def test_200_000_frames_through_two_slots_leave_both_sides_flat(probes, http):
+@pytest.mark.parametrize(("count", "live"), [(200_000, False), (20_000, True)])
+def test_many_frames_through_two_slots_leave_both_sides_flat(probes, http, count, live):
     stage = InferenceStage(http, "probe", max_in_flight=2, errors="yield")
     pids, marks = [os.getpid(), *probes.worker_pids("probe")], []
-    for n, result in enumerate(stage.map(borrowed(stage, 200_000, 5000))):
+    for n, result in enumerate(stage.map(borrowed(stage, count, 5000), live=live)):
         assert result.index == n if n % 50 == 49 else result["y"][0] == n + 1
-        if n in (20_000, 199_990):
+        if n in (count // 10, count - 10):
             marks.append([footprint(pid) for pid in pids])
-    assert (n, stage.free_slots) == (199_999, 2)
+    assert (n, stage.free_slots) == (count - 1, 2)
     for (memory, mappings, files), (memory_after, mappings_after, files_after) in zip(*marks, strict=True):
         assert memory_after - memory < 2 << 20
         assert mappings_after <= mappings

@@ -109,6 +109,8 @@ def test_the_control_model_is_in_no_listing(gateway):
 
 
 def test_every_request_is_counted_once(gateway):
+    # Triton's counters start again only once an earlier unload has ended.
+    wait_until(lambda: not any(name.startswith("nv_") for name, *_ in metrics(gateway, "spare")))
     assert load(gateway, "spare").status == 200
     rows, shared = np.ones((2, 3), "f4"), shm.empty((2, 30_000), "f4")
     shared[:] = 1
