@@ -109,31 +109,29 @@ def test_the_control_model_is_in_no_listing(gateway):
 
 
 def test_every_request_is_counted_once(gateway):
-    # Triton's counters start again only once an earlier unload has ended.
-    wait_until(lambda: not any(name.startswith("nv_") for name, *_ in metrics(gateway, "spare")))
-    assert load(gateway, "spare").status == 200
+    assert load(gateway, "counted").status == 200
     rows, shared = np.ones((2, 3), "f4"), shm.empty((2, 30_000), "f4")
     shared[:] = 1
     with grpc_stub(gateway.grpc) as stub, HttpClient(gateway.http) as http, GrpcClient(gateway.grpc) as grpc:
         for parameters in ({}, {"priority": 1}):
             assert (
-                call(gateway.http, "/v2/models/spare/infer", floats(rows, parameters=parameters)).status
+                call(gateway.http, "/v2/models/counted/infer", floats(rows, parameters=parameters)).status
                 == 200
             )
             assert (
-                call(gateway.http, "/v2/models/spare/infer", floats(-rows, parameters=parameters)).status
+                call(gateway.http, "/v2/models/counted/infer", floats(-rows, parameters=parameters)).status
                 == 400
             )
-        stub.ModelInfer(grpc_floats("spare", rows))
-        list(stub.ModelStreamInfer(iter([grpc_floats("spare", rows)])))
+        stub.ModelInfer(grpc_floats("counted", rows))
+        list(stub.ModelStreamInfer(iter([grpc_floats("counted", rows)])))
         for client in (http, grpc):
             for transport in ("wire", "triton-shm", "reference", "lane"):
-                assert (client.infer("spare", {"x": shared}, transport=transport)["y"] == 2).all()
+                assert (client.infer("counted", {"x": shared}, transport=transport)["y"] == 2).all()
                 with pytest.raises(BadStatus, match="not welcome"):
-                    client.infer("spare", {"x": -rows}, transport=transport)
+                    client.infer("counted", {"x": -rows}, transport=transport)
 
     def counts():
-        stats = call(gateway.http, "/v2/models/spare/stats").json["model_stats"][0]
+        stats = call(gateway.http, "/v2/models/counted/stats").json["model_stats"][0]
         steps = stats["inference_stats"]
         return (
             steps["success"]["count"],
@@ -145,19 +143,19 @@ def test_every_request_is_counted_once(gateway):
     wait_until(lambda: sum(counts()[:2]) >= 22, 5)
     assert counts() == (12, 10, 24, 22)
     names = ("request_success", "request_failure", "count", "exec_count")
-    assert tuple(metrics(gateway, "spare")[f"nv_inference_{name}",] for name in names) == counts()
+    assert tuple(metrics(gateway, "counted")[f"nv_inference_{name}",] for name in names) == counts()
     by_transport = {"wire": 10, "triton-shm": 4, "reference": 4, "lane": 4}
     wait_until(
         lambda: all(
-            metrics(gateway, "spare")["amdinfer_requests_total", name] == count
+            metrics(gateway, "counted")["amdinfer_requests_total", name] == count
             for name, count in by_transport.items()
         ),
         10,
     )
     with tritonclient.grpc.InferenceServerClient(gateway.grpc) as client:
-        (stats,) = client.get_inference_statistics("spare").model_stats
+        (stats,) = client.get_inference_statistics("counted").model_stats
     assert (stats.inference_stats.success.count, stats.inference_stats.compute_infer.count) == (12, 12)
-    assert call(gateway.http, "/v2/repository/models/spare/unload", b"").status == 200
+    assert call(gateway.http, "/v2/repository/models/counted/unload", b"").status == 200
 
 
 def test_plain_requests_and_descriptors_pass_triton_by(gateway):
