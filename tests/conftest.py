@@ -1,6 +1,7 @@
 """Options that all tests share."""
 
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -8,6 +9,10 @@ from hypothesis import HealthCheck, settings
 
 # ONNX Runtime's telemetry thread makes a forked child hang at exit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# The tests start thousands of processes. Each would compile our sources again, and let OpenBLAS spin.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "22")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -36,10 +36,11 @@ def free_port():
 
 def wait_until(condition, timeout=30, what="the condition"):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < timeout, f"waited {timeout} s for {what}"
+        time.sleep(min(max(waited / 50, 0.02), 0.1))  # A long wait leaves the CPU to what it waits for.
     return value
 
 
@@ -62,6 +63,7 @@ class RunningServer:
         self.http, self.grpc, self.metrics = (f"127.0.0.1:{port}" for port in ports.values())
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - read after the server stops
         environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         imports = [environment.get("PYTHONPATH"), str(CHECKOUT)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, imports))
         self.process = subprocess.Popen(
