@@ -129,9 +129,9 @@ class Session:
         except client_errors.BadStatus:
             return False
 
-    def config(self, name: str) -> dict[str, Any]:
+    def config(self, name: str, version: str = "") -> dict[str, Any]:
         try:
-            return self._api.model_config(name, "", _CALL_SECONDS)
+            return self._api.model_config(name, version, _CALL_SECONDS)
         except client_errors.BadStatus as error:
             raise ServerError(f"Triton does not describe '{name}': {error}") from None
 

@@ -16,6 +16,7 @@ from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import is_remote
 from amdinfer_server.repository.recipes import folder_recipe
 from amdinfer_server.repository.view import View
+from amdinfer_server.supervisor import completed
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.options import Listener, Options
@@ -35,7 +36,8 @@ class Supervisor:
         self.view = View(workspace.endpoints, options.copy_limit_mb << 20, options.has_repository_key)
         (workspace.grants / "copies").symlink_to(self.view.copies)  # They stand in for the repositories.
         self.endpoints = Endpoints(self.view, workspace, self.session, options)
-        self.recovery = Recovery(self.endpoints, self._replace, options)
+        self.recovery = Recovery(self.endpoints, self._replace, options, workspace.completed)
+        completed.offer(workspace.completed, CONTROL_MODEL, {1: {}})
         self.triton_restarts = 0
         self.stop_requests = 0
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -226,8 +228,7 @@ class Supervisor:
             if isinstance(error, ServerError):
                 raise self.view.in_users_terms(error) from None
             raise
-        for name in states:
-            session.stubs.mark_serving(name)
+        session.stubs.mark_serving(*states)
         self.endpoints.note_workers(endpoints)
         self._session, self._has_started = session, True
         return [endpoint for endpoint in endpoints if wording.READY not in states.get(endpoint.name, ())]

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from amdinfer_server.errors import ServerError
 from amdinfer_server.triton.quirks import POOL_PREFIX
+from amdinfer_server.triton.stub_site import COMPLETED
 from shm.memory.named import DIRECTORY as SHARED_MEMORY
 
 _PREFIX = "amdinfer-server-"
@@ -40,8 +41,9 @@ class Workspace:
         self.grants = self.path / "grants"
         self.endpoints = self.path / "endpoints"
         self.relay_socket = self.path / "relay.sock"
-        self.pulses.mkdir()
-        self.grants.mkdir()
+        self.completed = self.path / COMPLETED
+        for folder in (self.pulses, self.grants, self.completed):
+            folder.mkdir()
 
     def _claim(self, parent: Path) -> bool:
         """False if a neighbour's sweep came between making an entry and locking it."""

@@ -11,9 +11,12 @@ import importlib.util
 import os
 import signal
 import sys
+import types
 
 CLOSE_SIGNAL = signal.SIGRTMIN + 7
 EXIT_WITH_PYTHON = "AMDINFER_STUB_EXITS_WITH_PYTHON"
+COMPLETED = "completed"
+"""A folder beside the one that holds this file."""
 _REMEDY = (
     "this Triton's Python backend garbles arrays under NumPy {}. Install 'numpy<2' beside it, "
     "use Triton 2.52 or later, or set AMDINFER_TRITON=embedded"
@@ -23,7 +26,8 @@ _REMEDY = (
 class _Imports:
     """An import hook only because nothing else runs between the stub's steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, checks_numpy: bool) -> None:
+        self._checks_numpy = checks_numpy
         self._is_reordered = False
 
     def find_spec(self, name: str, *_: object) -> None:
@@ -36,7 +40,7 @@ class _Imports:
             sys.path.remove("")
             sys.path.append("")
         # Not before: a model may set NumPy's variables first.
-        if name == "triton_python_backend_utils":
+        if name == "triton_python_backend_utils" and self._checks_numpy:
             _check_round_trip()
 
 
@@ -63,6 +67,31 @@ def _change_to_the_stub_for_this_numpy() -> None:
         if os.path.exists(other := f"{os.readlink('/proc/self/exe')}.numpy{1 if is_old else 2}"):
             environment = dict(entry.partition("=")[::2] for entry in _of_this_process("environ"))
             os.execve(other, _of_this_process("cmdline"), environment)
+
+
+def _complete_from_record() -> bool:
+    """Whether this is an auto-complete stub whose answer the supervisor has. It then imports no model."""
+    _, model_file, *_, name, backend = _of_this_process("cmdline")[:10]
+    *_, model, version, file = model_file.split("/")
+    record = os.path.join(os.path.dirname(os.path.dirname(__file__)), COMPLETED, f"{model}.{version}")
+    if name != model or not os.path.exists(record):
+        return False
+    import json
+
+    with open(record) as text:
+        fields = json.load(text)
+
+    def complete(config):  # type: ignore[no-untyped-def]
+        config.as_dict().update(fields)
+        return config
+
+    stand_in = types.ModuleType("model")
+    stand_in.__dict__["TritonPythonModel"] = types.SimpleNamespace(auto_complete_config=complete)
+    # Triton's own module takes only the names of types from NumPy.
+    stand_in.__dict__["__getattr__"] = lambda _: None
+    names = ["model"] if backend != "DEFAULT" else [version, f"{version}.{file.removesuffix('.py')}"]
+    sys.modules.update(dict.fromkeys([*names, "numpy"], stand_in))
+    return True
 
 
 class _NoBytecode(machinery.SourceFileLoader):
@@ -117,9 +146,11 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     _step_aside()
     if "c_python_backend_utils" in sys.builtin_module_names:
-        _change_to_the_stub_for_this_numpy()
+        is_recorded = _complete_from_record()
+        if not is_recorded:
+            _change_to_the_stub_for_this_numpy()
         _write_no_bytecode_beside(_of_this_process("cmdline")[1])
-        sys.meta_path.insert(0, _Imports())
+        sys.meta_path.insert(0, _Imports(checks_numpy=not is_recorded))
         ctypes.CDLL(None).signal(CLOSE_SIGNAL, _close)
         if os.environ.pop(EXIT_WITH_PYTHON, ""):
             ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).exit)  # With any status: Triton does not read it.

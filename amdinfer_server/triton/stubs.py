@@ -74,11 +74,11 @@ class Stubs:
         with self._lock:
             return sum(stub.dead_at is not None for stub in self._stubs.values())
 
-    def mark_serving(self, model: str) -> None:
+    def mark_serving(self, *models: str) -> None:
         with self._lock:
             self.discover()
-            for stub in self._of(model):
-                if not stub.was_serving:
+            for stub in self._stubs.values():
+                if stub.model in models and not stub.was_serving:
                     stub.is_serving = stub.was_serving = True
                     if stub.dead_at is None:
                         stub.report_end_to(self._ends)

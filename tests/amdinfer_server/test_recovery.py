@@ -20,6 +20,7 @@ from amdinfer_client import (
 from amdinfer_client._control.operations import CONTROL_MODEL
 from amdinfer_server.supervisor.recovery import Backoff
 from amdinfer_server.supervisor.workspace import Workspace
+from tests.support.callers import outcome_of
 from tests.support.faulty import (
     QUICK,
     TENSORS,
@@ -97,6 +98,22 @@ def test_dead_workers_are_replaced_and_their_neighbours_left_alone(server, clien
     assert call(client, "pair") not in pair
     assert call(client, "bystander") == bystander
     wait_until(lambda: len(shared_memory_of(workspace_of(server.triton_pid))) == pools)
+
+
+def test_a_restart_keeps_the_completed_config_and_only_a_load_completes_it_again(tmp_path):
+    imports = tmp_path / "imports"
+    source = add_faulty(tmp_path / "models", "counted") / "model.py"
+    source.write_text(f"with open({str(imports)!r}, 'a') as file: file.write('.')\n{source.read_text()}")
+    with RunningServer(tmp_path / "models") as server, HttpClient(server.http) as client:
+        victim, config = call(client, "counted"), client._protocol.model_config("counted", "", None)
+        assert imports.read_text() == ".."
+        kill(victim)
+        wait_until(lambda: isinstance(outcome_of(call, client, "counted"), int))
+        assert imports.read_text() == "..."
+        assert client._protocol.model_config("counted", "", None) == config
+        source.write_text(source.read_text().replace('"pid"', '"process"'))
+        client.modelLoad("counted")
+        assert list(client.infer("counted", {"seconds": np.zeros(1)})) == ["process"]
 
 
 def test_triton_is_restarted_once_it_holds_too_many_dead_workers(repository):
