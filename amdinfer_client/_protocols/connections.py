@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 64 << 10
 _LONGEST_HEAD = 1 << 20
+_SLACK_SECONDS = 0.001
 _HTTP2_SETTINGS = b"\4\0\0\0\0\0"
 """A gRPC server's greeting, from its fourth byte."""
 
@@ -234,7 +235,9 @@ class Exchange:
         left = None if self._timeout is None else self._started + self._timeout - time.monotonic()
         if left is not None and left <= 0:
             raise TimeoutError
-        self._socket.settimeout(left)
+        # Setting it is a system call, and most calls find it nearly right from the last one.
+        if left is None or not 0 <= (self._socket.gettimeout() or 0) - left < 2 * _SLACK_SECONDS:
+            self._socket.settimeout(left and left + _SLACK_SECONDS)
         return self._socket
 
     # The parser calls these.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Generator, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     import ssl
 
 _STATUS_NAMES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
+_CACHED_HEADS, _CACHED_BYTES = 256, 4096
 _RAW = "surrogateescape"
 """Triton's JSON strings hold a tensor's bytes as they are, whether or not those are UTF-8."""
 _ROUTES = {
@@ -50,6 +52,7 @@ _encode = json.JSONEncoder(
 ).encode
 
 
+@lru_cache(_CACHED_HEADS)
 def _in_path(name: str, version: str) -> str:
     return quote(name, safe="") + (f"/versions/{quote(version, safe='')}" if version else "")
 
@@ -164,21 +167,38 @@ def _lines(headers: Mapping[str, str]) -> str:
 
 def _infer_body(call: Call) -> list[bytes | memoryview]:
     body: list[bytes | memoryview] = [b""]
-    inputs = []
+    inputs: list[Any] = []
     for name, tensor in call.inputs.items():
         if isinstance(tensor, SharedTensor):
-            parameters = common.shared_parameters(tensor)
+            inputs.append((name, tensor.dtype, tensor.shape, tensor))
         else:
-            body.append(common.raw_bytes(tensor))
-            parameters = {"binary_data_size": len(body[-1])}
-        datatype = common.triton_type(tensor.dtype)
-        inputs.append({"name": name, "datatype": datatype, "shape": tensor.shape, "parameters": parameters})
-    request: dict[str, Any] = {"inputs": inputs, "parameters": {"binary_data_output": True}}
-    if call.parameters:
-        request["parameters"].update(call.parameters)
+            body.append(raw := common.raw_bytes(tensor))
+            inputs.append((name, tensor.dtype, tensor.shape, len(raw)))
+    text = _encode_tensors(tuple(inputs), call.asked_outputs())
     if call.request_id:
-        request["id"] = call.request_id
-    if outputs := call.asked_outputs():
+        text += f',"id":{_encode(call.request_id)}'
+    text += ',"parameters":{"binary_data_output":true'
+    for key, value in (call.parameters or {}).items():
+        text += f",{_encode(key)}:{_encode(value)}"
+    body[0] = (text + "}}").encode()
+    return body
+
+
+@lru_cache(_CACHED_HEADS)
+def _encode_tensors(inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> str:
+    """A JSON object, left open. An input ends in its place, or the number of its bytes."""
+    request = {
+        "inputs": [
+            {
+                "name": name,
+                "datatype": common.triton_type(dtype),
+                "shape": shape,
+                "parameters": {"binary_data_size": at} if type(at) is int else common.shared_parameters(at),
+            }
+            for name, dtype, shape, at in inputs
+        ]
+    }
+    if outputs:
         request["outputs"] = [
             {
                 "name": name,
@@ -189,30 +209,37 @@ def _infer_body(call: Call) -> list[bytes | memoryview]:
             }
             for name, asked in outputs
         ]
-    body[0] = _encode(request).encode()
-    return body
+    return _encode(request).removesuffix("}")
 
 
 def _read_outputs(response: Exchange, call: Call) -> dict[str, np.ndarray | SharedTensor]:
     head_size = response.headers.get(b"inference-header-content-length")
-    answer = json.loads(response.read(int(head_size) if head_size else None).decode())
-    call.answered_version = str(answer.get("model_version", ""))
+    head = bytes(response.read(int(head_size) if head_size else None))
+    call.answered_version, described = (_describe_cached if len(head) < _CACHED_BYTES else _describe)(head)
+    most = min(int(response.headers.get(b"content-length", limits.MAX_WIRE_BYTES)), limits.MAX_TENSOR_BYTES)
     outputs: dict[str, np.ndarray | SharedTensor] = {}
-    for output in answer["outputs"]:
-        name, datatype, shape = output["name"], output["datatype"], output["shape"]
+    for name, datatype, shape, size in described:
         if place := call.shared_outputs.get(name):
             outputs[name] = common.placed(place, datatype, shape)
             continue
-        size = output.get("parameters", {}).get("binary_data_size", 0)
-        if size > min(
-            int(response.headers.get(b"content-length", limits.MAX_WIRE_BYTES)), limits.MAX_TENSOR_BYTES
-        ):
+        if size > most:
             raise ValueError(f"'{name}' is longer than the answer")
         raw = np.empty(size, np.uint8)
         response.readinto(raw.data)
         outputs[name] = raw if call.opaque_output else common.from_raw(datatype, shape, raw)
     response.read()
     return outputs
+
+
+def _describe(head: bytes) -> tuple[str, list[tuple[Any, ...]]]:
+    answer = json.loads(head.decode())
+    return str(answer.get("model_version", "")), [
+        (out["name"], out["datatype"], out["shape"], out.get("parameters", {}).get("binary_data_size", 0))
+        for out in answer["outputs"]
+    ]
+
+
+_describe_cached = lru_cache(_CACHED_HEADS)(_describe)
 
 
 def _as_json(array: np.ndarray) -> list[Any]:
