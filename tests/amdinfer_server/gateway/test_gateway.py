@@ -22,6 +22,14 @@ from tests.support.api_models import write_repository
 from tests.support.triton import CHECKOUT, RunningServer, free_port, wait_until
 
 COMMAND = [sys.executable, "-m", "amdinfer_server.cli", "gateway"]
+HASTY = [
+    sys.executable,
+    "-c",
+    "import sys; from amdinfer_server import cli; from amdinfer_server.gateway import app, upstream; "
+    "app._SHUTDOWN_SECONDS = upstream._HEALTH_TIMEOUT = 0.2; sys.exit(cli.main(sys.argv[1:]))",
+    "gateway",
+]
+"""The same, with shorter waits."""
 KEY = {"amdinfer-api-key": "sesame"}
 ECHO = {"inputs": [{"name": "n", "datatype": "UINT32", "shape": [1], "data": [1]}]}
 
@@ -177,8 +185,8 @@ class Address(str):
 
 
 @contextmanager
-def gateway(server, *flags):
-    command = [*COMMAND, "--port=0", f"--server={server}", *map(str, flags)]
+def gateway(server, *flags, program=COMMAND):
+    command = [*program, "--port=0", f"--server={server}", *map(str, flags)]
     with subprocess.Popen(
         command, cwd=CHECKOUT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as run:
@@ -450,7 +458,7 @@ def test_the_size_limit(guarded):
 def test_a_stalled_server_is_not_ready_and_does_not_keep_the_gateway_from_ending():
     with socket.create_server(("127.0.0.1", 0)) as stalled:
         with (
-            gateway(f"127.0.0.1:{stalled.getsockname()[1]}", "--timeout=120") as address,
+            gateway(f"127.0.0.1:{stalled.getsockname()[1]}", "--timeout=120", program=HASTY) as address,
             closing(http.client.HTTPConnection(address)) as caller,
         ):
             caller.request("GET", "/v2/models")
