@@ -29,6 +29,7 @@ from shm.memory.room import available_bytes
 
 _SERVICES = ("http", "grpc", "metrics")
 _START_SECONDS = 120
+_SILENT_TIMEOUTS = 2
 # With -c, Python would put the working directory first on the path, where a user's file could hide a module.
 _PROGRAM = (
     "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
@@ -57,6 +58,8 @@ class _Process:
             start_new_session=True,
         )
         self.tell(settings.to_line())
+        self._looked_at = time.monotonic()
+        self._silent_looks = 0
 
     def tell(self, line: bytes) -> None:
         assert self.child.stdin
@@ -65,13 +68,29 @@ class _Process:
 
     def hear(self, deadline: float, is_cancelled: Callable[[], bool]) -> str:
         """Empty if it has ended or does not answer."""
+        while time.monotonic() < deadline and not is_cancelled():
+            if (line := self._read_line(50)) not in (None, "ping"):
+                return line
+        return ""
+
+    def hangs(self) -> bool:
+        """It counts looks and not seconds, since a machine that was paused has stopped both of us."""
+        if (now := time.monotonic()) < self._looked_at + 1:
+            return False
+        self._looked_at = now
+        if not self._silent_looks or self._read_line(0) is not None:
+            self._silent_looks = 0
+            self.tell(b"ping\n")
+        self._silent_looks += 1
+        return self._silent_looks > max(_SILENT_TIMEOUTS * self.settings.limits.request_seconds, 3)
+
+    def _read_line(self, milliseconds: int) -> str | None:
         assert self.child.stdout
         poller = select.poll()
         poller.register(self.child.stdout, select.POLLIN)
-        while time.monotonic() < deadline and not is_cancelled():
-            if poller.poll(50):
-                return self.child.stdout.readline().decode(errors="replace").strip()
-        return ""
+        if not poller.poll(milliseconds):
+            return None
+        return self.child.stdout.readline().decode(errors="replace").strip()
 
     def end(self) -> None:
         with self.child:
@@ -153,7 +172,10 @@ class Front:
         try:
             for index, process in enumerate(self._processes):
                 if self._is_open and (status := process.child.poll()) is not None:
-                    self._restart(index, status, is_cancelled)
+                    end = "was killed by signal" if status < 0 else "exited with status"
+                    self._restart(index, f"the gateway {end} {abs(status)}", is_cancelled)
+                elif self._is_open and process.hangs():
+                    self._restart(index, "the gateway has stopped answering", is_cancelled)
         finally:
             self._transition.release()
 
@@ -242,13 +264,12 @@ class Front:
             start_triton()
         self.open(lambda: False)
 
-    def _restart(self, index: int, status: int, is_cancelled: Callable[[], bool]) -> None:
-        cause = f"the gateway {'was killed by signal' if status < 0 else 'exited with status'} {abs(status)}"
+    def _restart(self, index: int, cause: str, is_cancelled: Callable[[], bool]) -> None:
         if (delay := self._backoff.next_delay(time.monotonic())) is None:
             raise ServerError(f"{cause}\ngave up after {self._options.restart_limit} restarts in a row")
         log.warning("%s; restarting it", cause)
-        time.sleep(min(delay, 1))
         self._processes[index].end()
+        time.sleep(min(delay, 1))
         process = self._processes[index] = _Process(self._processes[index].settings)
         try:
             self._open([process], is_cancelled)

@@ -18,7 +18,7 @@ from shm import limits
 from shm.link.attach import Link, Links, NotAttached
 from shm.link.spin import Spinner
 from shm.protocol import frames, handshake
-from shm.protocol.frames import SIZES, MalformedFrame, Status
+from shm.protocol.frames import SIZES, MalformedFrame
 from shm.protocol.handshake import OwnerAddress, Unreachable
 from shm.tensors.contract import Mismatch
 
@@ -26,7 +26,6 @@ _READ_BYTES = 1 << 16
 _UPLOADS_AHEAD = 8
 _EVENTS = 64
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
-_CLOSED = frames.failure_frame(Status.CLOSED, "the model was unloaded or replaced")
 _sizes = SIZES.unpack_from
 
 
@@ -88,7 +87,7 @@ class LaneServer:
         self._wake_up()
         self._thread.join()
         for lane in list(self._lanes.values()):
-            self._send(lane, _CLOSED)
+            self._send(lane, frames.LANE_CLOSED)
             self._drop(lane)
 
     def _wake_up(self) -> None:
@@ -183,7 +182,7 @@ class LaneServer:
         """Between rounds all that has run is answered. The client hangs up, and sends the rest elsewhere."""
         lane.unread, lane.start = b"", 0
         self._due.pop(lane, None)
-        self._send(lane, _CLOSED)
+        self._send(lane, frames.LANE_CLOSED)
 
     def _take_frames(self, lane: _Lane, jobs: list[FrameJob]) -> None:
         unread, start, pending = lane.unread, lane.start, lane.pending

@@ -180,3 +180,7 @@ def _checked_tensor(name: Any, type_name: Any, shape: Any, in_region: Any) -> tu
 
 def _padded(size: int) -> int:
     return size + -size % _ALIGNMENT
+
+
+LANE_CLOSED = failure_frame(Status.CLOSED, "the model was unloaded or replaced")
+"""It answers all that the lane still owes, none of which has run."""

@@ -4,12 +4,15 @@ import contextlib
 import http.client
 import json
 import socket
+import time
 from typing import NamedTuple
 
 import grpc
 import numpy as np
 import psutil
 from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from amdinfer_server.gateway.kserve.shortcuts import LEARN_EVERY
 
 
 class Answer(NamedTuple):
@@ -77,6 +80,43 @@ def binary(values, **parameters):
 def head_for(path, headers):
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     return f"POST {path} HTTP/1.1\r\nHost: test\r\n{lines}\r\n".encode()
+
+
+class Repeater(contextlib.AbstractContextManager):
+    """Sends binary requests on one connection."""
+
+    def __init__(self, address, model, headers=None, **parameters):
+        self.connection = connect(address)
+        self._path, self._headers, self._parameters = f"/v2/models/{model}/infer", headers or {}, parameters
+
+    def __exit__(self, *_):
+        self.connection.close()
+
+    def request(self, values):
+        body, headers = binary(np.asarray(values, "f4"), **self._parameters)
+        return head_for(self._path, self._headers | headers | {"Content-Length": len(body)}) + body
+
+    def call(self, values):
+        self.connection.sendall(self.request(values))
+        return answer_on(self.connection)
+
+    def start(self, values):
+        self.connection.sendall(self.request(values))
+        return self._outputs
+
+    def _outputs(self):
+        answer = answer_on(self.connection)
+        size = answer.headers.get("inference-header-content-length")
+        return answer.body[int(size) :] if size else None
+
+
+def warm_up(repeater):
+    """After this its requests of one value take a shortcut, whose lanes open in the background."""
+    for _ in range(3):
+        for _ in range(LEARN_EVERY):
+            assert repeater.start([1])()
+        time.sleep(0.01)
+    return repeater
 
 
 def grpc_floats(model, values):

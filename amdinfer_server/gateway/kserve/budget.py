@@ -34,9 +34,9 @@ class Charge:
 
     __slots__ = ("_budget", "_free", "_taken")
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, is_spared: bool = True) -> None:
         self._budget = budget
-        self._free = _FREE_BYTES
+        self._free = _FREE_BYTES if is_spared else 0
         self._taken = 0
 
     def add(self, nbytes: int, must: bool = False) -> None:

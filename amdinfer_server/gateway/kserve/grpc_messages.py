@@ -7,13 +7,14 @@ import math
 import re
 import secrets
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from tritonclient.grpc import service_pb2
 
 from amdinfer_client import admin
-from amdinfer_server.gateway.kserve import messages
+from amdinfer_server.gateway.kserve import messages, shortcuts
 from amdinfer_server.gateway.kserve.budget import PARSED_FACTOR, Charge
 from amdinfer_server.gateway.kserve.faults import Fault, malformed
 from amdinfer_server.gateway.kserve.messages import Answer, Inference, Tensor
@@ -67,7 +68,7 @@ def parse(kind: Any, data: bytes, charge: Charge) -> Any:
 def read_request(data: bytes, charge: Charge) -> Inference:
     raw: list[Any] = []
     if len(data) > INLINE_BYTES:
-        charge.add(2 * len(data))  # Its tensors are copied once, to a worker or to Triton.
+        charge.add(len(data))  # Its tensors are copied once, to a worker or to Triton.
         data, raw = admin.cut_raw_contents(memoryview(data), admin.RAW_INPUTS)
     message = parse(service_pb2.ModelInferRequest, data, charge)
     for side in ("inputs", "outputs", "raw_input_contents"):
@@ -116,6 +117,21 @@ def write_answer(request: Inference, answer: Answer) -> bytes:
     for name, datatype, shape, _, _ in answer.outputs:
         message.outputs.add(name=name, datatype=datatype, shape=shape)
     return _joined(message, admin.RAW_OUTPUTS, answer.outputs)
+
+
+def size_and_model(data: bytes) -> tuple[int, bytes]:
+    """Tells most requests apart unparsed: clients write the model's name first, after its length."""
+    return len(data), data[: 2 + data[1]] if len(data) > 1 else b""
+
+
+def shortcut(request: Inference, answer: Answer, sent: bytes, written: bytes) -> shortcuts.Shortcut | None:
+    if max(len(sent), len(written)) > shortcuts.LONGEST:
+        return None
+    rest, raw = admin.cut_raw_contents(memoryview(sent), admin.RAW_INPUTS)
+    head = partial(admin.raw_content_head, admin.RAW_INPUTS)
+    if len(raw) != len(request.inputs) or sent != rest + b"".join(head(len(each)) + each for each in raw):
+        return None
+    return shortcuts.learn(request, answer, sent, written, lambda size: len(head(size)))
 
 
 def _joined(message: Any, field: int, tensors: Iterable[Tensor]) -> bytes:

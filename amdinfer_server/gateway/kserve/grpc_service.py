@@ -1,18 +1,11 @@
-"""Triton's gRPC service.
-
-Each method is served as if its requests were a stream. That is the same on the wire, and lets us check the
-key before gRPC reads a message.
-"""
+"""Triton's gRPC service."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import math
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import grpc
@@ -20,17 +13,20 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from tritonclient.grpc import service_pb2
 
 from amdinfer_client.admin import wording
-from amdinfer_server.gateway.kserve import control, faults, grpc_messages, messages
+from amdinfer_server.gateway.kserve import control, faults, grpc_messages, messages, shortcuts
 from amdinfer_server.gateway.kserve.budget import Charge
+from amdinfer_server.gateway.kserve.express import Rider
 from amdinfer_server.gateway.kserve.faults import CallerLeft, Fault
-from amdinfer_server.gateway.kserve.grpc_pools import CallPool, check_room
-from amdinfer_server.gateway.kserve.grpc_reads import Reads
+from amdinfer_server.gateway.kserve.grpc_calls import Call
+from amdinfer_server.gateway.kserve.grpc_door import Door, Method
 from amdinfer_server.gateway.kserve.keys import REPOSITORY
 from amdinfer_server.gateway.kserve.listener import is_loopback
+from amdinfer_server.gateway.kserve.messages import Trip
 from amdinfer_server.gateway.kserve.parts import Parts
-from amdinfer_server.gateway.kserve.settings import MAX_HEADER_BYTES, SLOW_STEPS, Tls
+from amdinfer_server.gateway.kserve.shortcuts import Shortcut
+from shm.caches import keep
 
-_SERVICE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+_SERVICE, _CHECK = "inference.GRPCInferenceService", "/grpc.health.v1.Health/Check"
 _APIS = {
     **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady"), "health"),
     **dict.fromkeys(("ServerMetadata", "ModelMetadata"), "metadata"),
@@ -46,11 +42,7 @@ _APIS = {
     "LogSettings": "logging",
 }
 _ONLY_FOR_STREAMS = "triton_enable_empty_final_response"
-MAX_STREAMS = 256
-_PROBES = ("ServerLive", "ServerReady", "Check")
-"""Their requests say nothing and are not read, so nobody can hold up their threads."""
-_POOLS = {"inference": (512, 1 << 15), "probes": (16, 1024), "health": (64, 1024), "": (128, 1024)}
-"""Threads, and calls under way."""
+_KINDS = {"ServerLive": "probes", "ServerReady": "probes", "ModelReady": "health"}
 _TO_TRITON = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -59,205 +51,152 @@ _TO_TRITON = (
     ("grpc.enable_retries", 0),
 )
 
-log = logging.getLogger(__name__)
-Handler = Callable[[bytes, Any, Mapping[str, str], Charge], bytes]
+
+class _Hurried(Rider):
+    def __init__(
+        self, service: GrpcService, data: bytes, call: Call, shortcut: Shortcut, frame: bytes
+    ) -> None:
+        self.express, self.shortcut, self.frame = service.parts.express, shortcut, frame
+        self._service, self._data, self._call = service, data, call
+        call.on_leaving(self._withdraw)
+
+    def answer(self, answer: bytes) -> None:
+        self._service.door.finish(self._call, answer)
+
+    def divert(self, trip: Trip | None) -> None:
+        service = self._service
+        headers = service.parts.keys["grpc"].for_triton("inference")
+        service.door.hand_over(
+            "inference", partial(service.infer, trip=trip), self._data, self._call, headers
+        )
+
+    def _withdraw(self) -> None:
+        if self.shortcut.model.turnstile.withdraw(self):
+            self._service.door.finish(self._call, None, grpc.StatusCode.CANCELLED.value[0])
 
 
 class GrpcService:
-    def __init__(self, parts: Parts) -> None:
-        self.reads = Reads(parts.settings.limits, parts.budget)
-        self._parts = parts
-        self._settings = settings = parts.settings
-        self._keys = parts.keys["grpc"]
-        self._passes_headers = "grpc" in settings.passes_headers
+    def __init__(self, parts: Parts, door: Door) -> None:
+        self.parts = parts
+        self.door = door
+        self._settings = parts.settings
         self._channel: grpc.Channel | None = None
-        self._calls: set[Any] = set()
-        self._pools = {api: CallPool(*sizes) for api, sizes in _POOLS.items()}
-        limits = settings.limits
-        options = {
-            "grpc.max_send_message_length": -1,
-            "grpc.max_receive_message_length": min(limits.body_bytes, limits.in_flight_bytes, 2**31 - 1),
-            "grpc.http2.max_frame_size": 4 << 20,
-            "grpc.max_metadata_size": MAX_HEADER_BYTES,
-            "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
-            "grpc.max_allowed_incoming_connections": limits.connections,
-            "grpc.max_connection_idle_ms": min(int(limits.idle_seconds * 1000), 2**31 - 1),
-            "grpc.server_handshake_timeout_ms": min(int(limits.request_seconds * 1000), 2**31 - 1),
-            **settings.grpc_options,
+        self._shortcuts: dict[tuple[int, bytes], Shortcut] = {}
+        self._unhurried = itertools.count(1)
+
+    def methods(self) -> dict[bytes, Method]:
+        methods = {
+            name: Method(api, _KINDS.get(name, "others"), partial(self._ask, name))
+            for name, api in _APIS.items()
         }
-        stream = grpc.stream_stream_rpc_method_handler(self._stream)
-        methods = {name: self._unary(name, api, partial(self._ask, name)) for name, api in _APIS.items()}
-        methods |= {
-            "ModelInfer": self._unary("ModelInfer", "inference", self._infer),
-            "ModelStreamInfer": stream,
-        }
-        self._server = grpc.server(
-            CallPool(MAX_STREAMS, MAX_STREAMS),
-            [
-                grpc.method_handlers_generic_handler(_SERVICE, methods),
-                grpc.method_handlers_generic_handler(
-                    _HEALTH, {"Check": self._unary("Check", "health", self._check)}
-                ),
-            ],
-            options=list(options.items()),
-        )
+        methods["ModelInfer"] = Method("inference", "inference", self.infer, self._hurry)
+        methods["ModelStreamInfer"] = Method("inference", "streams", self._stream)
+        paths = {f"/{_SERVICE}/{name}".encode(): method for name, method in methods.items()}
+        paths[_CHECK.encode()] = Method("health", "probes", partial(self._send_on, _CHECK))
+        return paths
 
-    def start(self) -> None:
-        address, tls = self._settings.grpc_address, self._settings.grpc_tls
-        if tls:
-            self._server.add_secure_port(address, _credentials(tls))
-        else:
-            self._server.add_insecure_port(address)
-        self._server.start()
-
-    def close(self) -> None:
-        """Refuse new calls. Streams go on until Triton ends them."""
-        self._server.stop(grace=1e7)
-
-    def is_busy(self) -> bool:
-        return bool(self._calls)
-
-    def _unary(self, name: str, api: str, handle: Handler) -> Any:
-        is_probe, steps = name in _PROBES, SLOW_STEPS if api == "inference" else 1
-
-        def behaviour(requests: Iterator[bytes], context: Any) -> bytes:
-            charge = Charge(self._parts.budget)
-            self._calls.add(context)
-            try:
-                with self._as_status(context):
-                    headers = self._admit(api, context)
-                    if (data := b"" if is_probe else self.reads.next(requests, context, steps)) is None:
-                        raise faults.malformed("the call has no request")
-                    reply = handle(data, context, headers, charge)
-                    charge.add(len(reply), must=True)
-                    return reply
-            finally:
-                # A reply is held until its caller has taken it.
-                if not context.add_callback(partial(self._end, context, charge)):
-                    self._end(context, charge)
-
-        pool = self._pools.get("probes" if is_probe else api, self._pools[""])
-        behaviour.experimental_thread_pool = pool  # type: ignore[attr-defined]
-        return grpc.stream_unary_rpc_method_handler(behaviour)
-
-    def _end(self, context: Any, charge: Charge) -> None:
-        charge.release()
-        self._calls.discard(context)
-
-    @contextlib.contextmanager
-    def _as_status(self, context: Any) -> Iterator[None]:
-        try:
-            yield
-            return
-        except Fault as fault:
-            code, details = grpc.StatusCode[fault.code.grpc], str(fault)
-        except grpc.RpcError as error:
-            code, details = error.code(), error.details() or ""
-            if code == grpc.StatusCode.UNAVAILABLE and wording.NEVER_SENT.match(details):
-                self._channel, details = None, str(faults.not_serving())  # A new one has no back-off.
-        except (CallerLeft, grpc.FutureCancelledError):
-            code, details = grpc.StatusCode.CANCELLED, "CANCELLED"
-        except Exception:
-            log.exception("a call met a fault in the gateway")
-            code, details = grpc.StatusCode.INTERNAL, "the gateway failed; see the server's log"
-        context.abort(code, details.encode(errors="backslashreplace").decode())
-
-    def _admit(self, api: str, context: Any) -> dict[str, str]:
-        """The headers for Triton."""
-        check_room()
-        headers = {}
-        if self._keys.locks(api) or self._passes_headers:
-            headers = {key: value for key, value in context.invocation_metadata() if type(value) is str}
-            self._keys.check(api, headers)
-        if api == "inference" and self._settings.compresses_grpc:
-            context.set_compression(grpc.Compression.Gzip)
-        return (headers if self._passes_headers and api == "inference" else {}) | self._keys.for_triton(api)
-
-    def _infer(self, data: bytes, context: Any, headers: Mapping[str, str], charge: Charge) -> bytes:
-        request = grpc_messages.read_request(data, charge)
+    def infer(self, data: bytes, call: Call, headers: Mapping[str, str], trip: Trip | None = None) -> bytes:
+        request = grpc_messages.read_request(data, call.charge)
+        request.trip = trip
         # Triton's C++ client sends this with every call, though it means something only in a stream.
         request.parameters = {k: v for k, v in request.parameters.items() if k != _ONLY_FOR_STREAMS}
-        if not self._passes_headers:
-            answer = self._parts.plane.infer(request, charge, lambda: not context.is_active())
-            if answer:
-                return grpc_messages.write_answer(request, answer)
-        return self._send_on(f"/{_SERVICE}/ModelInfer", self._for_triton(request, context), context, headers)
+        passes_headers = "grpc" in self._settings.passes_headers
+        if passes_headers or not (answer := self.parts.plane.infer(request, call.charge, call.has_left)):
+            return self._send_on(f"/{_SERVICE}/ModelInfer", self._for_triton(request, call), call, headers)
+        written = grpc_messages.write_answer(request, answer)
+        if (
+            request.trip
+            and not next(self._unhurried) % shortcuts.LEARN_EVERY
+            and (shortcut := grpc_messages.shortcut(request, answer, data, written))
+            and self.parts.express.serves(shortcut.model)
+        ):
+            keep(self._shortcuts, grpc_messages.size_and_model(data), shortcut)
+        return written
 
-    def _stream(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+    def _hurry(self, data: bytes, call: Call) -> bool:
+        shortcut = self._shortcuts.get(grpc_messages.size_and_model(data))
+        if not shortcut or shortcut.model.is_retired or not (frame := shortcut.frame_for(data)):
+            return False
+        express = self.parts.express
+        with express.lock:
+            express.submit(_Hurried(self, data, call, shortcut, frame))
+            express.send()
+        return True
+
+    def _stream(self, _: bytes, call: Call, headers: Mapping[str, str]) -> None:
         refusals = grpc_messages.Refusals()
 
         def rewritten() -> Iterator[bytes]:
-            with contextlib.suppress(CallerLeft):
-                while (data := self.reads.next(requests, context, math.inf)) is not None:
-                    charge = Charge(self._parts.budget)
-                    try:
-                        data = self._for_triton(grpc_messages.read_request(data, charge), context)
-                    except Fault as fault:
-                        data = refusals.stand_in(data, fault)
-                    finally:
-                        charge.release()
-                    yield data
+            while (data := call.read()) is not None:
+                charge = Charge(self.parts.budget)
+                try:
+                    charge.add(len(data))
+                    data = self._for_triton(grpc_messages.read_request(data, charge), call)
+                except Fault as fault:
+                    data = refusals.stand_in(data, fault)
+                finally:
+                    charge.release()
+                yield data
 
-        with self._as_status(context):
-            headers = self._admit("inference", context)
-            method = self._open().stream_stream(f"/{_SERVICE}/ModelStreamInfer")
+        with self._triton() as channel:
+            method = channel.stream_stream(f"/{_SERVICE}/ModelStreamInfer")
             answers = method(rewritten(), metadata=tuple(headers.items()))
-            if not context.add_callback(answers.cancel):
-                answers.cancel()
+            call.on_leaving(answers.cancel)
+            call.watch()
             for answer in answers:
-                yield refusals.put_back(answer)
+                if not call.write(refusals.put_back(answer)):
+                    answers.cancel()
+                    raise CallerLeft
 
-    def _ask(
-        self, method: str, data: bytes, context: Any, headers: Mapping[str, str], charge: Charge
-    ) -> bytes:
-        request = grpc_messages.parse(getattr(service_pb2, f"{method}Request"), data, charge)
+    def _ask(self, method: str, data: bytes, call: Call, headers: Mapping[str, str]) -> bytes:
+        request = grpc_messages.parse(getattr(service_pb2, f"{method}Request"), data, call.charge)
         reply = getattr(service_pb2, f"{method}Response")()
         if method == "RepositoryIndex":
             control.check_repository_name(request.repository_name)
-            return ParseDict({"models": self._parts.control.index(request.ready)}, reply).SerializeToString()
-        if _APIS[method] == REPOSITORY and not self._keys.has_own_repository_key:
+            return ParseDict({"models": self.parts.control.index(request.ready)}, reply).SerializeToString()
+        if _APIS[method] == REPOSITORY and not self.parts.keys["grpc"].has_own_repository_key:
             control.check_repository_name(request.repository_name)
-            change = self._parts.control.load if method.endswith("Load") else self._parts.control.unload
+            change = self.parts.control.load if method.endswith("Load") else self.parts.control.unload
             change(request.model_name, grpc_messages.read_parameters(request.parameters))
             return b""
         if _APIS[method] == "shared-memory":
-            control.check_may_share(self._may_share(context))
+            control.check_may_share(self._may_share(call))
         if method == "SystemSharedMemoryRegister":
             control.check_region(request.key, request.offset, request.byte_size)
         if method == "CudaSharedMemoryRegister" and len(request.raw_handle) != 64:
             raise faults.malformed("raw_handle must be a CUDA IPC handle of 64 bytes")
-        answer = self._send_on(f"/{_SERVICE}/{method}", request.SerializeToString(), context, headers)
+        answer = self._send_on(f"/{_SERVICE}/{method}", request.SerializeToString(), call, headers)
         if method != "ModelStatistics":
             return answer
         figures = MessageToDict(reply.FromString(answer), preserving_proto_field_name=True)
-        return ParseDict(self._parts.books.statistics(figures), reply).SerializeToString()
+        return ParseDict(self.parts.books.statistics(figures), reply).SerializeToString()
 
-    def _check(self, data: bytes, context: Any, headers: Mapping[str, str], charge: Charge) -> bytes:
-        return self._send_on(f"/{_HEALTH}/Check", b"", context, headers)
-
-    def _for_triton(self, request: messages.Inference, context: Any) -> bytes:
+    def _for_triton(self, request: messages.Inference, call: Call) -> bytes:
         if messages.names_a_region(request):
-            control.check_may_share(self._may_share(context))
+            control.check_may_share(self._may_share(call))
         return grpc_messages.for_triton(request)
 
-    def _may_share(self, context: Any) -> bool:
-        kind, _, address = unquote(context.peer()).partition(":")
+    def _may_share(self, call: Call) -> bool:
+        kind, _, address = unquote(call.peer().decode()).partition(":")
         is_local = kind.startswith("unix") or is_loopback(address.rpartition(":")[0].strip("[]"))
         return is_local or self._settings.shares_memory_remotely
 
-    def _send_on(self, method: str, data: bytes, context: Any, headers: Mapping[str, str]) -> bytes:
-        call = self._open().unary_unary(method).future(data, metadata=tuple(headers.items()))
-        if not context.add_callback(call.cancel):
-            call.cancel()
-        return call.result()
+    def _send_on(self, method: str, data: bytes, call: Call, headers: Mapping[str, str]) -> bytes:
+        with self._triton() as channel:
+            answer = channel.unary_unary(method).future(data, metadata=tuple(headers.items()))
+            call.on_leaving(answer.cancel)
+            return answer.result()
 
-    def _open(self) -> grpc.Channel:
+    @contextlib.contextmanager
+    def _triton(self) -> Iterator[grpc.Channel]:
         channel = self._channel or grpc.insecure_channel(f"unix:{self._settings.triton['grpc']}", _TO_TRITON)
         self._channel = channel
-        return channel
-
-
-def _credentials(tls: Tls) -> grpc.ServerCredentials:
-    pair = Path(tls.key).read_bytes(), Path(tls.certificate).read_bytes()
-    authority = Path(tls.authority).read_bytes() if tls.authority else None
-    return grpc.ssl_server_credentials([pair], authority, require_client_auth=bool(authority))
+        try:
+            yield channel
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNAVAILABLE and wording.NEVER_SENT.match(
+                error.details() or ""
+            ):
+                self._channel = None  # A new one has no back-off.
+                raise faults.not_serving() from None
+            raise

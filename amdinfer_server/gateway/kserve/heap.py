@@ -13,7 +13,7 @@ _libc = ctypes.CDLL(None)
 
 
 def keep_warm() -> None:
-    for option, value in ((_MMAP_THRESHOLD, 32 * MIB), (_TRIM_THRESHOLD, 128 * MIB), (_ARENA_MAX, 1)):
+    for option, value in ((_MMAP_THRESHOLD, 32 * MIB), (_TRIM_THRESHOLD, 1024 * MIB), (_ARENA_MAX, 1)):
         _libc.mallopt(option, value)
 
 

@@ -20,12 +20,14 @@ from amdinfer_server.gateway.kserve import (
     messages,
     pages,
     replies,
+    shortcuts,
 )
 from amdinfer_server.gateway.kserve.budget import PARSED_FACTOR, Charge
 from amdinfer_server.gateway.kserve.faults import CallerLeft, Fault, malformed
 from amdinfer_server.gateway.kserve.keys import REPOSITORY
 from amdinfer_server.gateway.kserve.parts import Parts
 from amdinfer_server.gateway.kserve.replies import Reply
+from amdinfer_server.gateway.kserve.seat import Seat
 from amdinfer_server.gateway.kserve.settings import MIB
 from amdinfer_server.gateway.kserve.triton_http import Response, TritonHttp
 from amdinfer_server.gateway.kserve.wire import Head, Wire
@@ -87,18 +89,22 @@ class Caller:
         self._may_share = is_local or settings.shares_memory_remotely
         self._passes_headers = "http" in settings.passes_headers
         self._triton = TritonHttp(settings.triton[service], wire.socket)
+        self._unhurried = 0
+        self._seat: Seat | None = None
+        self._trip: messages.Trip | None = None
 
     def serve(self) -> None:
         with closing(self._triton):
             while self._serve_one():
-                pass
+                seat, self._seat = self._seat, None
+                self._trip = seat.occupy() if seat else None
 
     def _serve_one(self) -> bool:
         wire, head, charge = self._wire, None, Charge(self._parts.budget)
         try:
             try:
                 head = wire.read_head()
-                if self._parts.is_draining:
+                if self._parts.is_draining and not self._trip:
                     raise Fault(faults.UNAVAILABLE, "Server exiting")
                 route = head.route = head.route or self._route(head)
                 reply = route.handle(self, head, route, charge)
@@ -161,6 +167,7 @@ class Caller:
         model, version = route.names["model"], route.names["version"]
         request, header = json_bodies.read_request(source, json_bytes, model, version, charge)
         del source
+        request.trip = self._trip
         answer = (
             None if self._passes_headers else self._parts.plane.infer(request, charge, self._wire.has_left)
         )
@@ -173,11 +180,17 @@ class Caller:
             if response.status != 200:
                 return response.as_reply()
             answer = json_bodies.read_answer(memoryview(response.body), json_bytes)
-        request.inputs = ()
+        if not request.trip:  # Its memory is free for others while the answer is sent.
+            request.inputs = ()
         parts = json_bodies.write_answer(request, header, answer, self._settings.json_nan, charge)
         if route.encoding:
             charge.add(sum(map(len, parts)), must=True)
-        return replies.inference(parts, route.encoding)
+        reply = replies.inference(parts, route.encoding)
+        if request.trip and header.text and not route.encoding:
+            self._unhurried += 1
+            if not self._unhurried % shortcuts.LEARN_EVERY:
+                self._seat = self._find_seat(head, header.text, request, answer, reply)
+        return reply
 
     def generate(self, head: Head, route: Route, charge: Charge) -> Reply | Response:
         request = self._read_json(head, charge, '{"x": [1, 2]}', self._body_bytes)
@@ -259,6 +272,20 @@ class Caller:
         is_secure = self._settings.http_tls or head.headers.get("x-forwarded-proto") == "https"
         origin = f"http{'s' * bool(is_secure)}://{head.headers.get('host', 'localhost')}"
         return replies.plain(pages.docs_page(models, origin, has_key), pages.PAGE_HEADERS)
+
+    def _find_seat(
+        self, head: Head, text: bytes, request: messages.Inference, answer: messages.Answer, reply: Reply
+    ) -> Seat | None:
+        lines = self._wire.plain_head()
+        if not lines or head.is_old or not head.headers.keys().isdisjoint(("expect", "content-encoding")):
+            return None
+        if max(len(lines) + head.length, reply.size) > shortcuts.LONGEST:
+            return None
+        sent = b"".join([lines, text, *(tensor.data for tensor in request.inputs)])
+        shortcut = shortcuts.learn(request, answer, sent, b"".join([reply.head(), *reply.parts]))
+        if shortcut and self._parts.express.serves(shortcut.model):
+            return Seat(self._parts, self._wire, shortcut, lines)
+        return None
 
     def _served(self, name: str) -> pages.Served | None:
         keys = self._keys.for_triton("metadata", "model-config")

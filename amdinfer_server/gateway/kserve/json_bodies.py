@@ -59,6 +59,8 @@ class Header(NamedTuple):
     binary_bytes: int
     is_binary: bool
     """Whether all outputs are to come as binary, or in shared memory."""
+    text: bytes = b""
+    """If it is short, and all tensors travel as binary."""
 
 
 _headers: dict[bytes | bytearray, Header] = {}
@@ -124,7 +126,10 @@ def parse_header(text: bytes | bytearray) -> Header:
         is_binary = all(output.is_binary or messages.REGION in output.parameters for output in outputs)
     request_id = messages.checked_text(request.get("id", ""), "'id'", MAX_REQUEST_BYTES)
     binary_bytes = sum(tensor.data for tensor in inputs if type(tensor.data) is int)
-    return Header(request_id, parameters, inputs, outputs, binary_bytes, is_binary)
+    is_plain = is_binary and len(text) <= _CACHED_BYTES and all(type(each.data) is int for each in inputs)
+    return Header(
+        request_id, parameters, inputs, outputs, binary_bytes, is_binary, bytes(text) if is_plain else b""
+    )
 
 
 def for_triton(request: Inference) -> list[Any]:

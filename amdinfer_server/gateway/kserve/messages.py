@@ -56,6 +56,15 @@ class Wanted(NamedTuple):
     is_binary: bool = True
 
 
+class Trip(NamedTuple):
+    """A request's way to a worker and back."""
+
+    model: Any
+    frame: bytes
+    reply: Any
+    """None if the worker died."""
+
+
 @dataclass(slots=True)
 class Inference:
     model: str
@@ -64,6 +73,8 @@ class Inference:
     parameters: Mapping[str, Any]
     inputs: Sequence[Tensor]
     outputs: Sequence[Wanted]
+    trip: Trip | None = None
+    """Set beforehand if it has run already. Set afterwards if it was quick, and lent none of our memory."""
 
 
 class Answer(NamedTuple):

@@ -8,6 +8,7 @@ from amdinfer_client import admin
 from amdinfer_server.gateway.kserve.books import Books
 from amdinfer_server.gateway.kserve.budget import Budget
 from amdinfer_server.gateway.kserve.control import Control
+from amdinfer_server.gateway.kserve.express import Express
 from amdinfer_server.gateway.kserve.keys import Keys
 from amdinfer_server.gateway.kserve.plane import Plane
 from amdinfer_server.gateway.kserve.settings import Settings
@@ -19,6 +20,7 @@ class Parts:
         self.is_draining = False
         self.keys = {name: Keys(name, settings.locks, settings.api_key) for name in ("http", "grpc")}
         self.budget = Budget(settings.limits.in_flight_bytes)
+        self.express = Express()
         self.control = Control(settings.supervisor)
         self.books = Books(Path(settings.pulses))
         headers = self.keys["http"].for_triton("inference", "model-config")

@@ -9,6 +9,7 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,10 +21,11 @@ from amdinfer_server.gateway.kserve import messages
 from amdinfer_server.gateway.kserve.budget import Charge
 from amdinfer_server.gateway.kserve.control import Control
 from amdinfer_server.gateway.kserve.faults import BUSY, INTERNAL, INVALID, UNAVAILABLE, Fault
-from amdinfer_server.gateway.kserve.messages import Answer, Inference, Tensor
+from amdinfer_server.gateway.kserve.messages import Answer, Inference, Tensor, Trip
 from amdinfer_server.gateway.kserve.turnstile import Turnstile
 from shm.caches import keep
 from shm.limits import INLINE_BYTES, MAX_REQUEST_BYTES
+from shm.link.lane import Lane
 from shm.protocol import descriptor, frames
 from shm.protocol.frames import MalformedFrame, Status
 from shm.protocol.reserved import DESCRIPTOR_PARAMETER
@@ -36,6 +38,8 @@ _FRESH_SECONDS = 1.0
 """A lane closes when its model is replaced. Other changes, such as more instances, show this late."""
 _RETRY_SECONDS, _KEPT_SECONDS, _ASK_SECONDS = 30, 60, 600
 _LANES_FOR_AN_INSTANCE, _MOST_LANES_FOR_AN_INSTANCE = 4, 64
+_QUICK_SECONDS = 0.01
+"""A slower model gains nothing by a shortcut."""
 _STRING_BYTES = 64
 _LOGGED_ID = 128
 _VERSION = re.compile(r"(?:0|[1-9][0-9]*)?")
@@ -59,8 +63,10 @@ class Model:
     def __init__(self, protocol: admin.Protocol, signature: admin.Signature, queue_limit: int) -> None:
         self.signature = signature
         self.version = ""
-        self.is_retired = self.is_unreachable = False
-        self.lanes, self._carriers = admin.fronting_lanes(protocol, signature, _ASK_SECONDS)
+        self.is_used = self.is_retired = self.is_unreachable = False
+        self._packer, self._lanes, self._express_lanes = admin.fronting_lanes(
+            protocol, signature, _ASK_SECONDS
+        )
         width = min(max(_LANES_FOR_AN_INSTANCE, 2 * signature.max_batch_size), _MOST_LANES_FOR_AN_INSTANCE)
         self.turnstile = Turnstile(width * signature.instances, queue_limit)
         self._on_wire = Contract(
@@ -87,16 +93,50 @@ class Model:
         return known
 
     def run(self, request: Inference, has_left: Callable[[], bool]) -> Answer | None:
-        if DESCRIPTOR_PARAMETER in request.parameters:
-            return self._carry(request, has_left)
+        """None if it has not run."""
+        try:
+            return (self._carry if DESCRIPTOR_PARAMETER in request.parameters else self._run)(
+                request, has_left
+            )
+        except errors.BadStatus as error:
+            self._failed(error)
+            return None
+
+    def carries(self, text: str) -> bool:
+        """Whether this descriptor is one for a lane."""
+        try:
+            sent = descriptor.decode(text, self.signature.name)
+        except MalformedFrame:
+            return False
+        return sent.purpose == descriptor.Purpose.INFER and len(text) < MAX_REQUEST_BYTES // 2
+
+    def open_lane_to_each_instance(self) -> list[Lane]:
+        """Or none: Triton picks the instance, and may never pick one."""
+        lanes, count = {}, self.signature.instances
+        for _ in range(4 * count):
+            lane = self._express_lanes.open(admin.Request(self.signature.name, timeout=_ASK_SECONDS))
+            lanes[lane.instance] = lane
+            if len(lanes) == count:
+                return list(lanes.values())
+        return []
+
+    def retire(self) -> None:
+        self.is_retired = True
+        self._lanes.close()
+
+    def _is_by_reference(self, request: Inference) -> bool:
+        wanted = [out.name for out in request.outputs]
+        is_bare = len(request.parameters) == 1 and wanted == [self.signature.outputs[0].name]
+        return is_bare and self.carries(request.parameters[DESCRIPTOR_PARAMETER])
+
+    def _run(self, request: Inference, has_left: Callable[[], bool]) -> Answer | None:
         signature, arrays = self.signature, {tensor.name: _array(tensor) for tensor in request.inputs}
         if signature.wire_dims:
             arrays = signature.accept_shapes(arrays)[0]
-        call = admin.Request(
-            signature.name, inputs=arrays, parameters=request.parameters, request_id=request.id
-        )
-        if (result := self._send(self.lanes, call, has_left)) is None:
+        pack = partial(self._packer.pack, arrays, request.parameters, request.id)
+        if (sent := self._send(request, pack, has_left)) is None:
             return None
+        result = self._packer.unpack(*sent, admin.LANE)
         self.version = result.version
         if signature.wire_dims:
             result.update(signature.to_config_shapes("output", result))
@@ -105,40 +145,40 @@ class Model:
             result.version, [_tensor(*each) for each in result.items() if not names or each[0] in names]
         )
 
-    def retire(self) -> None:
-        self.is_retired = True
-        self.lanes.close()
-        self._carriers.close()
-
-    def _is_by_reference(self, request: Inference) -> bool:
-        if len(request.parameters) > 1 or [out.name for out in request.outputs] != [
-            self.signature.outputs[0].name
-        ]:
-            return False
-        try:
-            sent = descriptor.decode(text := request.parameters[DESCRIPTOR_PARAMETER], self.signature.name)
-        except MalformedFrame:
-            return False
-        return sent.purpose == descriptor.Purpose.INFER and len(text) < MAX_REQUEST_BYTES // 2
-
     def _carry(self, request: Inference, has_left: Callable[[], bool]) -> Answer | None:
         """The worker gets the descriptor as it came, and so uses only the memory and token that it names."""
         text = f"{request.id[:_LOGGED_ID]}\0{request.parameters[DESCRIPTOR_PARAMETER]}"
-        call = admin.Request(self.signature.name, inputs=text.encode())
-        if (frame := self._send(self._carriers, call, has_left)) is None:
+        if (
+            sent := self._send(request, lambda: (frames.carrying(text.encode()), None, None), has_left)
+        ) is None:
             return None
-        reply = descriptor.REPLY_MARK + frame
-        self.version = self.version or frames.parse_head(frames.head_of(frame)).note.get("version", "")
+        reply = descriptor.REPLY_MARK + sent[0]
+        self.version = self.version or frames.parse_head(frames.head_of(sent[0])).note.get("version", "")
         return Answer(self.version, [Tensor(request.outputs[0].name, "UINT8", (len(reply),), reply)])
 
-    def _send(self, lanes: admin.Lanes, call: admin.Request, has_left: Callable[[], bool]) -> Any:
+    def _send(
+        self, request: Inference, pack: Callable[[], Any], has_left: Callable[[], bool]
+    ) -> tuple[bytearray, Any, Any] | None:
+        """The reply, with the request's form and loan. It is packed in its turn, since that takes memory."""
+        if request.trip:
+            if request.trip.reply is None:
+                raise self._death()
+            return request.trip.reply, *pack()[1:]
         self.turnstile.enter(has_left)
         try:
-            return None if self.is_retired else lanes.infer(call)
-        except errors.BadStatus as error:
-            return self._failed(error)
+            if self.is_retired:
+                return None
+            frame, form, loan = packed = pack()
+            started = monotonic()
+            reply: Any = self._lanes.infer(admin.Request(self.signature.name, inputs=packed))
         finally:
             self.turnstile.leave()
+        if loan is None and monotonic() - started < _QUICK_SECONDS:
+            request.trip = Trip(self, frame, reply)
+        return reply, form, loan
+
+    def _death(self) -> Fault:
+        return Fault(INTERNAL, f"Stub process '{self.signature.name}' is not healthy.")
 
     def _failed(self, error: errors.BadStatus) -> None:
         """Returns if the request has not run."""
@@ -152,7 +192,7 @@ class Model:
             self.is_unreachable = True
         self.retire()
         if isinstance(error, errors.ConnectionError) and error.may_have_run:
-            raise Fault(INTERNAL, f"Stub process '{self.signature.name}' is not healthy.")
+            raise self._death()
 
     def _plan(self, key: tuple[Any, ...]) -> int:
         if not key or any(is_shared for *_, is_shared in key):
@@ -162,7 +202,7 @@ class Model:
             if self._on_wire.plan(given).reshapes:
                 return -1
             blanks = {name: np.broadcast_to(np.empty((), dtype), shape) for name, dtype, shape in given}
-            return self.lanes.packer.contract.plan_for(self.signature.accept_shapes(blanks)[0]).output_bytes
+            return self._packer.contract.plan_for(self.signature.accept_shapes(blanks)[0]).output_bytes
         except Mismatch:
             return -1
 
@@ -172,7 +212,6 @@ class _Entry:
         self.model: Model | None = None
         self.config: Any = None
         self.fresh_until = 0.0
-        self.is_used = False
         self.lock = threading.Lock()
 
 
@@ -186,13 +225,17 @@ class Plane:
 
     def infer(self, request: Inference, charge: Charge, has_left: Callable[[], bool]) -> Answer | None:
         """None if the request has not run, and is to go on to Triton."""
+        if request.trip:
+            return request.trip.model.run(request, has_left)
         entry = self._entries.get(key := (request.model, request.version))
         if entry is None and not _VERSION.fullmatch(request.version):
             return None
         if entry is None or (entry.model.is_retired if entry.model else entry.fresh_until < monotonic()):
             entry = self._refresh(*key)
-        entry.is_used = True
-        if (model := entry.model) is None or (nbytes := model.needs(request)) < 0:
+        if (model := entry.model) is None:
+            return None
+        model.is_used = True
+        if (nbytes := model.needs(request)) < 0:
             return None
         charge.add(nbytes + sum([_string_bytes(t) for t in request.inputs if t.datatype == "BYTES"]))
         try:
@@ -209,8 +252,8 @@ class Plane:
     def review(self) -> None:
         """Follow the configs of the models in use, and let go of the others."""
         for key, entry in list(self._entries.items()):
-            if entry.is_used and entry.model and entry.fresh_until < monotonic():
-                entry.is_used, self.last_used_at = False, monotonic()
+            if (model := entry.model) and model.is_used and entry.fresh_until < monotonic():
+                model.is_used, self.last_used_at = False, monotonic()
                 self._refresh(*key)
             elif entry.fresh_until < monotonic() - _KEPT_SECONDS and not entry.lock.locked():
                 self._entries.pop(key, None)

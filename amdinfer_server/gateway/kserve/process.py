@@ -1,10 +1,11 @@
-"""A gateway process. Its supervisor writes lines to it: the settings, then "open", then "drain".
+"""A gateway process. Its supervisor writes lines to it: the settings, "open", any "ping"s, then "drain".
 
-It answers the last two with a line when they are done, and ends when the supervisor's pipe closes.
+It answers each order with a line when that is done, and ends when the supervisor's pipe closes.
 """
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -25,7 +26,7 @@ from amdinfer_server.gateway.kserve.wire import Wire
 from shm.memory import host
 
 _CHORE_SECONDS = 0.1
-_WARM_SECONDS = 5
+_WARM_SECONDS = 30
 
 
 class Gateway:
@@ -43,16 +44,23 @@ class Gateway:
             for name, number in settings.sockets.items()
         ]
         if settings.grpc_address:
-            from amdinfer_server.gateway.kserve.grpc_service import GrpcService
+            from amdinfer_server.gateway.kserve.grpc_door import Door
 
-            self._grpc = GrpcService(self._parts)
+            self._grpc = Door(self._parts, self._grpc_methods)
             self._services.append(self._grpc)
 
     def open(self) -> None:
         for service in reversed(self._services):
             service.start()
-        for chore in (self._tidy, self._parts.plane.review):  # The second may wait for Triton.
+        chores = [self._tidy, self._parts.plane.review, self._parts.express.run]  # Each may wait.
+        for chore in chores + ([self._grpc.server.run] if self._grpc else []):
             threading.Thread(target=_repeat, args=(chore,), daemon=True).start()
+
+    def ping(self) -> None:
+        """Returns only if the interpreter and the locks that all requests need are free."""
+        with self._parts.express.lock:
+            for service in self._services:
+                service.is_busy()
 
     def drain(self) -> None:
         self._parts.is_draining = True
@@ -61,13 +69,19 @@ class Gateway:
         while any(service.is_busy() for service in self._services):
             time.sleep(0.01)
 
+    def _grpc_methods(self, door: Any) -> Any:
+        from amdinfer_server.gateway.kserve.grpc_service import GrpcService
+
+        return GrpcService(self._parts, door).methods()
+
     def _serve(self, service: str, wire: Wire, is_local: bool) -> None:
         Caller(self._parts, wire, is_local, service).serve()
 
     def _tidy(self) -> None:
         parts = self._parts
         if self._grpc:
-            self._grpc.reads.attend()
+            self._grpc.attend()
+        parts.express.sweep()
         parts.books.note_queues(parts.plane.models())
         # Memory goes back when large requests have stopped coming, and again when all have.
         moments, cold = (
@@ -83,9 +97,9 @@ class Gateway:
 def _repeat(chore: Callable[[], None]) -> None:
     try:
         while True:
-            time.sleep(_CHORE_SECONDS)
             chore()
-    except Exception:  # Limits depend on it, so the supervisor had better start another gateway.
+            time.sleep(_CHORE_SECONDS)
+    except Exception:  # Requests and limits depend on it, so the supervisor had better start another gateway.
         logging.exception("a chore failed")
         os._exit(1)
 
@@ -98,13 +112,15 @@ def main() -> None:
     heap.keep_warm()
     if line := sys.stdin.buffer.readline():
         gateway = Gateway(Settings.from_line(line))
+        gc.freeze()  # A full collection would hold up every caller to look through the modules.
+        heap.trim()
 
         def obey(order: str) -> None:
             try:
                 getattr(gateway, order)()
             except (OSError, RuntimeError) as error:
                 order = str(error)
-            print(order, flush=True)
+            os.write(1, f"{order}\n".encode())
 
         for line in sys.stdin.buffer:
             threading.Thread(target=obey, args=(line.decode().strip(),), daemon=True).start()

@@ -118,8 +118,8 @@ class Wire:
         self._is_plain = False
 
     def read_head(self) -> Head:
-        self.left, self.waiting_since = -1, monotonic()
-        self.deadline = self.waiting_since + self._limits.idle_seconds
+        self.left = -1
+        self.await_request()
         data = self._unread[self._start :] or self._receive()
         if self._last and data.startswith(self._last[0]):
             end, head = len(self._last[0]), self._last[1]
@@ -129,9 +129,25 @@ class Wire:
         self._unread, self._start = data, end
         self.left = -1 if head.is_chunked else head.length
         self._owes_continue = "expect" in head.headers and not head.is_old
-        self.waiting_since = self.deadline = inf
+        self.hold_request()
         self._end_by = 0
         return head
+
+    def await_request(self) -> None:
+        self.waiting_since = now = monotonic()
+        self.deadline = now + self._limits.idle_seconds
+
+    def hold_request(self, is_whole: bool = True) -> None:
+        self.waiting_since = inf
+        self.deadline = inf if is_whole else monotonic() + self._limits.request_seconds
+
+    def plain_head(self) -> bytes:
+        """The latest request's, if the socket can be read as it is, and stands right after that request."""
+        is_clear = self._is_plain and self._start == len(self._unread)
+        return self._last[0] if is_clear and self._last else b""
+
+    def put_back(self, data: bytes) -> None:
+        self._unread, self._start = data, 0
 
     def body(self, head: Head, charge: Charge, limit: int) -> Wire | InMemory:
         if head.length > limit:

@@ -38,6 +38,7 @@ def pair(tmp_path_factory):
     (repository / "pipeline/config.pbtxt").write_text(PIPELINE)
     spare = tmp_path_factory.mktemp("spare")
     add_worker(spare, "spare", "Rows")
+    add_worker(spare, "mortal", "Probe")
     add_worker(spare, "counted", "Rows")
     add_worker(spare, "patient", "Rows", "dynamic_batching { max_queue_delay_microseconds: 60000000 }")
     add_worker(spare, "forgetful", "Probe")

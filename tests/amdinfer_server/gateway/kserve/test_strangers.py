@@ -4,11 +4,13 @@ import gzip
 import os
 import queue
 import signal
+import socket
 import ssl
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import grpc
 import numpy as np
@@ -18,6 +20,7 @@ from tritonclient.grpc import service_pb2
 from amdinfer_client import GrpcClient, HttpClient
 from tests.support.certificates import self_signed
 from tests.support.front_door import (
+    Repeater,
     answer_on,
     binary,
     call,
@@ -29,6 +32,7 @@ from tests.support.front_door import (
     head_for,
     is_closed,
     outcome,
+    warm_up,
 )
 from tests.support.probe_models import add_worker
 from tests.support.triton import CHECKOUT, RunningServer, StartError, wait_until
@@ -153,9 +157,11 @@ def test_slow_and_idle_callers_time_out(strict):
         connect(strict.http) as idle,
         connect(strict.http) as slow_head,
         start_upload(strict, 100) as slow_body,
+        Repeater(strict.http, "probe", KEY) as idle_in_express,
     ):
         slow_head.sendall(b"GET /v2 HT")
-        assert is_closed(slow_head) and is_closed(slow_body) and is_closed(idle)
+        warm_up(idle_in_express)
+        assert all(map(is_closed, (slow_head, slow_body, idle, idle_in_express.connection)))
 
 
 def test_a_grpc_call_that_sends_no_request_times_out_and_holds_up_no_probe(strict):
@@ -167,6 +173,31 @@ def test_a_grpc_call_that_sends_no_request_times_out_and_holds_up_no_probe(stric
         assert {each.code() for each in calls} == {grpc.StatusCode.CANCELLED}
     for _ in calls:
         silence.put(None)
+
+
+def relay(source, target, nbytes):
+    with suppress(OSError):
+        while nbytes > 0 and (data := source.recv(min(nbytes, MIB))):
+            target.sendall(data)
+            nbytes -= len(data)
+
+
+def test_grpc_messages_that_never_end_are_cancelled_once_they_fill_memory(strict):
+    """They come through relays that hold back their ends. Their own time limit is 30 s."""
+    request, key = bytes(8 * MIB - 100), [("authorization", "Bearer sesame")]
+    with ExitStack() as stack:
+        listening, calls = stack.enter_context(socket.create_server(("127.0.0.1", 0))), []
+        address, alone = f"127.0.0.1:{listening.getsockname()[1]}", [("grpc.use_local_subchannel_pool", 1)]
+        for _ in range(20):
+            channel = stack.enter_context(grpc.insecure_channel(address, alone))
+            method = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+            calls += [method.future(request, 25, key) for _ in range(4)]
+            near, far = stack.enter_context(listening.accept()[0]), stack.enter_context(connect(strict.grpc))
+            for way in ((near, far, 20 * MIB), (far, near, MIB)):
+                threading.Thread(target=relay, args=way, daemon=True).start()
+        wait_until(lambda: grpc.StatusCode.CANCELLED in [each.code() for each in calls if each.done()], 20)
+    with grpc_stub(strict.grpc) as stub:
+        assert stub.ModelInfer(grpc_floats("probe", np.ones(MIB // 4)), 60, key).outputs
 
 
 def test_grpc_streams_are_bounded(strict):
@@ -218,6 +249,13 @@ def test_a_queue_is_bounded_and_shows_in_the_metrics(strict, tmp_path):
             (tmp_path / "go").touch()
     assert (refused.status, "--queue-limit" in refused.error) == (503, True)
     assert [each.result().status for each in held] == [200] * 6
+
+
+def test_a_gateway_that_hangs_is_restarted(strict):
+    (hung,) = gateways(strict)
+    hung.suspend()
+    wait_until(lambda: hung not in gateways(strict))
+    assert send(strict, 1).status == 200
 
 
 def test_a_dead_gateway_is_restarted_and_sigterm_drains_it(strict, tmp_path):
