@@ -34,12 +34,13 @@ def in_parts(run: Callable[[Inputs, Arrays], Arrays], inputs: Inputs, out: Array
     is_filled = dict.fromkeys(out, True)
     for start in range(0, len(next(iter(inputs.values()))), rows):
         given, room = ({name: a[start : start + rows] for name, a in each.items()} for each in (inputs, out))
-        parts.append(part := run(Inputs(given), room))
+        parts.append(part := dict(run(Inputs(given), room)))
         for name, array in room.items():
             if part[name].shape != array.shape:
                 is_filled[name] = False
             elif part[name] is not array:
                 array[...] = part[name]
+                part[name] = array  # The next run may overwrite the model's own.
     # NumPy hands the joining of CuPy's arrays to CuPy.
     return {
         name: out[name] if is_filled.get(name) else np.concatenate([part[name] for part in parts])

@@ -49,6 +49,7 @@ class Session:
         # A file that misstates an output's shape would draw a warning for every request.
         onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
 
+        self._outputs_fit = True
         self._has_text = any(spec.dtype.hasobject for spec in (*model.inputs, *model.weights, *model.outputs))
 
         def start(name: str) -> None:
@@ -74,18 +75,21 @@ class Session:
         """Where arrays may lie. Host arrays always do, and then the results are on the host too."""
         if self.provider in NVIDIA_PROVIDERS and not self._has_text:
             self.device = settings.device if on_gpu else "cuda:0"
-        self._direct_run = None if self._has_text else self._runner._direct_run()
+        self._direct = None if self._has_text else self._runner._direct_runs()
 
     def run_declared(self, inputs: Inputs, out: Arrays) -> Arrays:
-        """`run`, for inputs that are known to have the model's own types and shapes."""
-        if self._direct_run is None:
+        """`run`, for inputs that are known to have the model's own types and shapes.
+
+        Given `out`, it may return arrays that its next call overwrites.
+        """
+        if self._direct is None:
             return self.run(inputs, out)
         for array in out.values():
             # A smaller output is copied into the reply, which costs less than binding memory for it.
             if array.nbytes > INLINE_BYTES:
                 return self.run(inputs, out)
         try:
-            return self._direct_run(inputs)
+            return self._direct.run(inputs, out)
         except DeviceFaultError as error:
             raise WorkerError(str(error)) from None
         except ExecutionError as error:
@@ -110,17 +114,19 @@ class Session:
     def _run(self, inputs: Arrays, out: Arrays) -> Arrays:
         try:
             try:
-                return self._runner.executeInto(inputs, out)
+                return self._runner.executeInto(inputs, out if self._outputs_fit else None)
             except (InvalidTensorError, ExecutionError) as error:
-                if not out or isinstance(error, DeviceFaultError):
+                if not (out and self._outputs_fit) or isinstance(error, DeviceFaultError):
                     raise
             # A file may misstate an output's shape, and then its result does not fit in `out`.
-            return self._runner.executeInto(inputs, None)
+            results = self._runner.executeInto(inputs, None)
+            self._outputs_fit = False
+            return results
         except DeviceFaultError as error:
             raise WorkerError(str(error)) from None
         except (ExecutionError, InvalidTensorError) as error:
             raise BadInput(str(error)) from None
 
     def close(self) -> None:
-        self._direct_run = None
+        self._direct = None
         self._runner.close()

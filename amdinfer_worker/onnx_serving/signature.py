@@ -143,7 +143,8 @@ def _checked_output(spec: TensorSpec, names: Mapping[str, str], findings: Findin
     shape: list[Axis] = []
     for place, axis in enumerate(claimed):
         seen = [(sizes, actual[place] if place < len(actual) else None) for sizes, actual in runs]
-        if is_batch and place == 0:
+        # The file is believed about the rows of a model too large to try, or its output would be copied.
+        if place == 0 and (is_batch or (not runs and names.get(str(axis)) == BATCH)):
             shape.append(BATCH)
         elif isinstance(axis, int):
             shape.append(axis if all(size == axis for _, size in seen) else -1)

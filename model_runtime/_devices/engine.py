@@ -18,6 +18,7 @@ from model_runtime._core.cuda import CudaArray
 from model_runtime._core.providers import PROVIDERS, OnnxOptions, import_onnxruntime, open_session
 from model_runtime._core.tensor_spec import TensorSpec, is_native
 from model_runtime._devices.device import Device
+from model_runtime._devices.direct import DirectRuns
 from model_runtime._errors import (
     DeviceFaultError,
     ExecutionError,
@@ -101,18 +102,18 @@ class Engine:
         except Exception as error:
             raise _failure(error) from error
 
-    @property
-    def can_run_direct(self) -> bool:
-        return not (self._accelerated or self._not_native or self._constants or self._passed_through)
+    def direct_runs(self) -> DirectRuns | None:
+        """None if the model needs more than a plain call of ONNX Runtime."""
+        if self._accelerated or self._not_native or self._constants or self._passed_through:
+            return None
+        return DirectRuns(self._session, self.run_options, self._output_names, self._bind_on_host, _failure)
 
-    def run_direct(self, feeds: Feeds) -> dict[str, Array]:
-        """`run` with no targets, for NumPy arrays that only ONNX Runtime is to check."""
-        names = self._output_names
-        try:
-            values = self._session.run(names, feeds, self.run_options)
-        except Exception as error:
-            raise _failure(error) from error
-        return {names[0]: values[0]} if len(names) == 1 else dict(zip(names, values, strict=True))
+    def _bind_on_host(self, feeds: Feeds, targets: Feeds) -> Any:
+        binding = self._wrapper.io_binding()._iobinding
+        self._bind_inputs(binding, feeds)
+        for name, target in targets.items():
+            binding.bind_output(name, self._host, self._types[name], target.shape, address_of(target))
+        return binding
 
     def _run_plain(self, feeds: Feeds, targets: Targets) -> dict[str, Array]:
         if self._constants:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
 
 from model_runtime._core.arrays import Array
 from model_runtime._core.contract import Feeds, Targets
 from model_runtime._devices.device import Device, shared_device
+from model_runtime._devices.direct import DirectRuns
 from model_runtime._devices.engine import Engine
 from model_runtime._errors import DeviceFaultError, StateError
 from model_runtime._runner.config import ModelRunnerConfig
@@ -50,9 +50,8 @@ class Replica:
                 self._engine = None  # The next run loads it again, by when its memory may have been freed.
             raise
 
-    def direct_run(self) -> Callable[[Feeds], dict[str, Array]] | None:
-        engine = self._load()
-        return engine.run_direct if engine.can_run_direct else None
+    def direct_runs(self) -> DirectRuns | None:
+        return self._load().direct_runs()
 
     def _load(self) -> Engine:
         with self._reset_lock:

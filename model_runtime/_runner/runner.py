@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from model_runtime._core.contract import Contract, Feeds, snapshot
 from model_runtime._core.cuda import CudaArray
 from model_runtime._core.memory import InputMemoryView, OutputMemory, TensorMemory
+from model_runtime._devices.direct import DirectRuns
 from model_runtime._errors import InvalidTensorError, warn_changed_ipu_options
 from model_runtime._runner.batching import Batching
 from model_runtime._runner.config import IPU_ONLY, NO_BATCHING, ModelRunnerConfig, check_config
@@ -153,12 +154,8 @@ class ModelRunner:
     def __repr__(self) -> str:
         return f"ModelRunner({self._model!r}, devices={[each.device for each in self._replicas.values()]})"
 
-    def _direct_run(self) -> Callable[[Feeds], dict[str, Any]] | None:
-        """For our workers, which check inputs and take turns themselves: on a small model that is half a run.
-
-        None if the model needs more than a plain call of ONNX Runtime.
-        """
-        return self._replicas[0].direct_run()
+    def _direct_runs(self) -> DirectRuns | None:
+        return self._replicas[0].direct_runs()
 
     def _no_such_replica(self, replica_id: int) -> ValueError:
         return ValueError(f"replica_id is {replica_id!r}; this runner has 0 to {len(self._replicas) - 1}")

@@ -155,3 +155,9 @@ def test_a_config_may_fix_an_axis_or_give_a_missing_shape(tmp_path):
 def test_a_config_that_contradicts_the_file_is_refused(tmp_path, tensor, error):
     with pytest.raises(WorkerError, match=error):
         configured(tmp_path, DOUBLE, inputs=(tensor,))
+
+
+def test_a_model_too_large_to_try_still_writes_into_the_callers_memory(tmp_path):
+    graph = "(uint8[n, 2160, 3840, 3] x) => (uint8[n, 2160, 3840, 3] y) { y = Identity(x) }"
+    declaration = declared(tmp_path, graph)
+    assert shapes(declaration) == [("batch", 2160, 3840, 3)] * 2 and not declaration.max_batch_size

@@ -206,3 +206,31 @@ def test_gpu_arrays_stay_on_the_gpu(tmp_path, provider):
     for out in ({}, {"y": cupy.empty_like(cupy.asarray(X))}):
         y = worker.run(Inputs(x=cupy.asarray(X)), out)["y"]
         np.testing.assert_array_equal(y.get(), 2 * X)
+
+
+def test_repeated_small_requests_get_their_own_answers_as_shapes_change(tmp_path):
+    worker = worker_for(tmp_path, "(float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub(a, b) }")
+    chance, addresses = np.random.default_rng(0), []
+    for rows in [2] * 20 + [3] * 20 + [2, 3, 0] * 10:
+        a, b = chance.random((2, 4, rows), np.float32).transpose(0, 2, 1)
+        y = run(worker, b=b, a=a)["y"]
+        np.testing.assert_array_equal(y, a - b)
+        addresses.append(y)
+    assert addresses[18] is addresses[19] and addresses[38] is addresses[39], "the arrays did not stay bound"
+
+
+def test_a_bad_value_among_repeated_requests_fails_alone(tmp_path):
+    graph = "(int64[n] i) => (float[n] y) <float[3] table = {5, 6, 7}> { y = Gather(table, i) }"
+    worker = worker_for(tmp_path, graph)
+    for _ in range(3):
+        assert [run(worker, i=[n % 3])["y"][0] for n in range(12)] == [5, 6, 7] * 4
+        with pytest.raises(BadInput, match="out of data bounds"):
+            run(worker, i=[3])
+
+
+def test_an_output_may_change_its_size_after_many_requests_of_one_size(tmp_path):
+    graph = "(float[n] x) => (float[n] y) <float zero = {0}> { keep = Greater(x, zero) y = Compress(x, keep) }"
+    worker = worker_for(tmp_path, graph)
+    for x in [[1, 2, 3]] * 12 + [[1, -2, 3], [4, 5, 6]] * 12:
+        y = worker.run(Inputs(x=np.float32(x)), {"y": np.empty(3, np.float32)})["y"]
+        assert y.tolist() == [value for value in x if value > 0]
