@@ -12,7 +12,7 @@ from amdinfer_client._routing.request import Request
 from amdinfer_client._routing.result import LANE, Result
 from amdinfer_client._routing.unsent import MemoryUnreachable, Stale
 from shm import forks
-from shm.link.lane import Lane, LaneClosed
+from shm.link.lane import Lane, LaneClosed, NotTaken
 from shm.protocol.descriptor import Descriptor, Purpose
 
 _CALL_BACK_WAITS, _WAIT_SECONDS = 100, 0.1
@@ -24,24 +24,28 @@ class Lanes:
         self.signature = reference.signature
         self.idle: list[Lane] = []
         self._reference = reference
+        self._tiny = -1
         self._has_choice = self.signature.instances > 1
         self._open: set[weakref.ref[Lane]] = set()
         forks.watch(self)
 
     def infer(self, request: Request) -> Result:
-        frame, form, loan = self.packer.pack(request.inputs, request.parameters, request.id)
+        frame, form, loan = self.packer.pack(request.inputs, request.parameters, request.id, self._tiny)
         try:
             lane = self._take_least_busy() if self._has_choice else self.idle.pop()
         except IndexError:
             lane = self.open(request)
-        sent, waiter = False, request.waiter
+        sent, waiter = True, request.waiter
+        # Threads that spin side by side only take the interpreter from one another.
+        spins = not waiter and len(self.idle) + 1 >= len(self._open)
         try:
-            lane.send(frame, request.end, loan, waiter.until_ready if waiter else None)
-            sent = True
-            if waiter:
-                reply = lane.receive_when(waiter.until_ready)
-            else:  # Threads that spin side by side only take the interpreter from one another.
-                reply = lane.receive(request.end, len(self.idle) + 1 >= len(self._open))
+            if not (reply := spins and lane.call_by_mailbox(frame, request.end, loan)):
+                sent = False
+                lane.send(frame, request.end, loan, waiter.until_ready if waiter else None)
+                sent = True
+                reply = lane.receive_when(waiter.until_ready) if waiter else lane.receive(request.end, spins)
+            else:  # At this pace, finding an array's place costs more than copying a cache line.
+                self._tiny = 64
         except BaseException as error:
             lane.close()
             raise self.explain(error, sent) from None
@@ -88,7 +92,7 @@ class Lanes:
             return errors.TimeoutError()
         if not isinstance(error, LaneClosed | Stale):
             return error
-        if not sent:
+        if not sent or isinstance(error, NotTaken):
             return Stale(f"the lane to model '{model}' has closed")
         self.close()
         return errors.ConnectionError(f"the worker of model '{model}' died or was stopped before it answered")
@@ -128,7 +132,8 @@ class Lanes:
             for _ in range(_CALL_BACK_WAITS):
                 try:
                     seconds = min(request.left() or 1, _WAIT_SECONDS)
-                    return Lane(request.blocking(arrival.get, True, seconds), note["instance"])
+                    connection = request.blocking(arrival.get, True, seconds)
+                    return Lane(connection, note["instance"], note.get("mailbox", False))
                 except queue.Empty:
                     if owner.last_refusal:
                         break

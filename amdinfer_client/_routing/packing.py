@@ -96,8 +96,13 @@ class Packer:
         self._last_varying_room = 0
 
     def pack(
-        self, inputs: Mapping[str, Any], parameters: Mapping[str, Any] | None, request_id: str = ""
+        self,
+        inputs: Mapping[str, Any],
+        parameters: Mapping[str, Any] | None,
+        request_id: str = "",
+        tiny: int = -1,
     ) -> Packed:
+        """A shared array of up to `tiny` bytes is copied into the frame, as an ordinary one is."""
         extras: tuple[Any, ...] = _NO_EXTRAS
         if type(inputs) is not dict or request_id or self._needs_rewriting:
             inputs, extras = self._rewrite(inputs, request_id)
@@ -109,7 +114,8 @@ class Packer:
                 array = as_array(name, array, self._signature)
                 if dtypes.name_of(array.dtype) in ("", "BYTES"):
                     self._signature.plan_for({name: array})  # Says what was expected.
-            place = None if type(array) is not _ndarray or array.base is None else _locate(array)
+            may_be_shared = type(array) is _ndarray and array.base is not None and array.nbytes > tiny
+            place = _locate(array) if may_be_shared else None
             if place is None and type(array) is _ndarray and array.nbytes <= INLINE_BYTES:
                 key += name, array.dtype, array.shape, False
                 fields.append(array.tobytes())

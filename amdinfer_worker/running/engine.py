@@ -47,12 +47,16 @@ class Engine:
         self.faults = Faults(settings.directory, log)
         self.warn = warn
         self.calls = 0
-        self._worker = worker
+        self.worker = worker
         self._merger = merger or Merger(contract)
         self._stamps = unwritten.Stamps(warn)
         everywhere = os.environ.get(unwritten.CHECK_VARIABLE) == "1"
         self._is_checking = settings.flag(unwritten.CHECK_PARAMETER, everywhere)
         self._run_one = self._run_joined if self._merger.joins_lone_requests else self._run_alone
+        self.is_plain = not (
+            self.placement.on_device or self._is_checking or self._merger.joins_lone_requests
+        )
+        """Whether a lone request needs nothing but a call of the worker."""
 
     def groups(self, jobs: Iterable[SomeJob]) -> list[list[SomeJob]]:
         """Share the jobs out into calls of the worker."""
@@ -99,20 +103,20 @@ class Engine:
                     outputs = unwritten.run_checked(self._call, job.plan, job.inputs, room)
                 elif job.offer:
                     outputs = self._stamps.run(self._call, job.plan, job.inputs, room)
-                else:  # `_call` written out, for the smallest requests.
-                    outputs = checked_outputs(self._worker.run(job.inputs, room.copy()), job.plan, placement)
+                else:
+                    outputs = self._call(job.plan, job.inputs, room)
                 job.finish(outputs, room, placement)
             finally:
                 if placement.on_device:
                     placement.settle()
         except BaseException as error:  # Even SystemExit is only this request's failure.
-            self._fail((job,), error)
+            self.fail((job,), error)
 
     def _run_joined(self, job: Job, upcoming: Sequence[Job]) -> None:
         try:
             self._call_merged((job,), upcoming)
         except BaseException as error:
-            self._fail((job,), error)
+            self.fail((job,), error)
 
     def _run_merged(self, group: Sequence[Job], upcoming: Sequence[Job]) -> None:
         try:
@@ -144,7 +148,7 @@ class Engine:
         """Running the jobs of a failed batch alone finds the one at fault."""
         is_refusal = isinstance(error, CALLERS_FAULTS)
         if self._merger.keeps_state and not is_refusal:
-            self._fail(group, error)
+            self.fail(group, error)
             return
         faults = sum(job.tally.faults for job in group)
         for job in group:
@@ -153,14 +157,14 @@ class Engine:
         if is_refusal:
             self.warn(f"{event}, so each is run again alone ({type(error).__name__}: {error!s:.300})")
         elif faults == sum(job.tally.faults for job in group):  # Otherwise it is in the log already.
-            self.faults.log(f"{event}, though none does alone", error, start_of(self._worker.run))
+            self.faults.log(f"{event}, though none does alone", error, start_of(self.worker.run))
 
     def _call(self, plan: Plan, inputs: Inputs, room: Arrays) -> dict[str, Any]:
-        return checked_outputs(self._worker.run(inputs, dict(room)), plan, self.placement)
+        return checked_outputs(self.worker.run(inputs, dict(room)), plan, self.placement)
 
-    def _fail(self, group: Sequence[Job], error: BaseException) -> None:
+    def fail(self, group: Sequence[Job], error: BaseException) -> None:
         ids = [job.request_id for job in group]
-        status, message = self.faults.explain(error, ids, start_of(self._worker.run))
+        status, message = self.faults.explain(error, ids, start_of(self.worker.run))
         for job in group:
             job.tally.count_failure(status)
             job.fail(status, message)

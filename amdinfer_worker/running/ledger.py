@@ -56,16 +56,18 @@ class Ledger:
 
     def enter(self, group: Sequence[Job], started: float) -> None:
         """One call of the worker for lanes, which began at `started` on the monotonic clock."""
-        numbers, now = self._numbers, time.monotonic()
+        numbers, computing = self._numbers, int((time.monotonic() - started) * 1e9)
         for job in group:
             if job.failure:
                 numbers[1] += 1
                 continue
             numbers[0] += 1
             numbers[2] += job.plan.rows or 1
-            numbers[4] += int((now - job.received) * 1e9)
-            numbers[5] += int(max(started - job.received, 0) * 1e9)
-            numbers[6] += int((now - started) * 1e9)
+            numbers[4] += computing
+            numbers[6] += computing
+            if started > job.received:
+                numbers[4] += (waiting := int((started - job.received) * 1e9))
+                numbers[5] += waiting
         numbers[3] += 1
         numbers[_LAST] = time.time_ns() // 1_000_000
 

@@ -11,6 +11,7 @@ from amdinfer_worker.running.jobs import Tally
 from amdinfer_worker.running.ledger import Ledger
 from amdinfer_worker.transports.framed import Answered, FrameJob, FrameReader, refusal
 from amdinfer_worker.transports.lanes import LaneServer
+from shm.link import mailbox
 from shm.link.attach import Attachment, Link, Links, NotAttached
 from shm.link.tickets import Claim, Ticket
 from shm.protocol import descriptor, frames
@@ -60,7 +61,7 @@ class Descriptors:
                 )
             if purpose == Purpose.OPEN_LANE:
                 self.lanes.open(owner, lane)
-                return frames.note_frame(instance=self._instance)
+                return frames.note_frame(instance=self._instance, mailbox=mailbox.IS_SUPPORTED)
             return self._read(frame, Ticket(*ticket), _LinkOnDemand(self.links, owner), deadline)
         except NotAttached:
             return frames.failure_frame(

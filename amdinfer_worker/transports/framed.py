@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -62,6 +62,8 @@ class FrameJob(Job):
     offer: Offer | None = None
     claim: Claim | None = None
     origin: Any
+    entries: Sequence[Any] = ()
+    """Where its inputs lay in the frame, if they were only numbers."""
     version: str
     replies: dict[tuple[Any, ...], Layout]
 
@@ -168,6 +170,8 @@ class FrameReader:
                     inputs[name] = _ndarray(shape, dtype, frame, start)
             if flat:
                 _unflatten(job, flat)
+            else:
+                job.entries = entries
             number, offset, nbytes, fence = _offer(frame, offer_start)
             if number:
                 region = link.regions.get(number) or link.attach(number)

@@ -9,13 +9,17 @@ import socket
 import threading
 import traceback
 from collections import deque
+from functools import partial
 from time import monotonic
 
 from amdinfer_worker.running.engine import Engine
 from amdinfer_worker.running.ledger import Ledger
 from amdinfer_worker.transports.framed import FrameJob, FrameReader, refusal
+from amdinfer_worker.transports.repeats import Repeat
 from shm import limits
+from shm.link import mailbox
 from shm.link.attach import Link, Links, NotAttached
+from shm.link.mailbox import ASKED, LISTENING, RING, Mailbox
 from shm.link.spin import Spinner
 from shm.protocol import frames, handshake
 from shm.protocol.frames import SIZES, MalformedFrame
@@ -24,14 +28,14 @@ from shm.tensors.contract import Mismatch
 
 _READ_BYTES = 1 << 16
 _UPLOADS_AHEAD = 8
+_STINT_SECONDS = 0.0005
 _EVENTS = 64
+_MAILBOXES = 64
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _sizes = SIZES.unpack_from
 
 
 class _Lane:
-    __slots__ = ("connection", "link", "pending", "start", "unread", "unsent")
-
     def __init__(self, connection: socket.socket, link: Link) -> None:
         self.connection = connection
         self.link = link
@@ -41,6 +45,11 @@ class _Lane:
         self.pending: deque[FrameJob | bytes] = deque()
         """The jobs of this round and the replies to refused frames, in the order that they came."""
         self.unsent = bytearray()
+        self.mailbox: Mailbox | None = None
+        self.repeat: Repeat | None = None
+        self.last_entries: object = None
+        self.oversized = b""
+        """A reply that did not fit in the mailbox, and waits for the caller to ring."""
 
 
 class LaneServer:
@@ -56,6 +65,7 @@ class LaneServer:
         self._links = links
         rows = engine.contract.usual_rows or engine.contract.max_batch_size
         self._depth = max(rows, _UPLOADS_AHEAD if engine.placement.on_device else 1)
+        self._never_merges = self._depth == 1
         self._lanes: dict[int, _Lane] = {}
         self._due: dict[_Lane, None] = {}
         self._parked: list[_Lane] = []
@@ -87,7 +97,7 @@ class LaneServer:
         self._wake_up()
         self._thread.join()
         for lane in list(self._lanes.values()):
-            self._send(lane, frames.LANE_CLOSED)
+            self._send(lane, lane.oversized + frames.LANE_CLOSED)
             self._drop(lane)
 
     def _wake_up(self) -> None:
@@ -112,6 +122,7 @@ class LaneServer:
             ready = poll(None, _EVENTS)
         else:
             ready = spinner.wait(poll) or poll(None, _EVENTS)
+        woke = monotonic()
         for fd, events in ready:
             lane = self._lanes.get(fd)
             if lane is None:
@@ -121,7 +132,9 @@ class LaneServer:
             elif events != select.EPOLLIN:
                 self._drop(lane)
             else:
-                self._receive(lane, alone=len(ready) == 1 and not due)
+                self._receive(lane, len(ready) == 1 and not due, woke)
+        if len(due) == 1 and self._never_merges:
+            self._serve_in_a_row(*due)
         if not due:
             return
         self._due = {}
@@ -141,7 +154,7 @@ class LaneServer:
             for lane in {job.origin: None for job in group}:
                 self._answer(lane)
 
-    def _receive(self, lane: _Lane, alone: bool) -> None:
+    def _receive(self, lane: _Lane, alone: bool, woke: float) -> None:
         if lane in self._due and len(lane.unread) - lane.start >= _READ_BYTES:
             return
         try:
@@ -151,32 +164,99 @@ class LaneServer:
         if not data:
             self._drop(lane)
             return
+        is_idle = lane.start == len(lane.unread)
+        if is_idle and lane.mailbox and data == RING and not (data := self._answer_ring(lane, lane.mailbox)):
+            return
         # Read after the frame, so that none which was sent after a load returned is run by the old model.
         if self._is_replaced[0]:
             self._turn_away(lane)
             return
-        if (
-            alone
-            and lane.start == len(lane.unread)
-            and len(data) > SIZES.size
-            and _sizes(data)[0] == len(data)
-        ):
-            # One caller waits for one frame, which needs no round. If it cannot be read, a round says why.
-            try:
-                job = self._reader.read(data, lane.link)
-            except (NotAttached, Mismatch, MalformedFrame):
-                pass
-            except Unreachable as error:  # It is reported only once.
-                self._send(lane, self._refusal(error))
-                return
-            else:
-                self._engine.run((job,))
-                self._send(lane, job.reply)
-                self._ledger.enter((job,), job.received)  # Not before, when the caller would wait for it.
-                return
+        if is_idle and data == mailbox.ASK and not lane.unsent:
+            self._give_mailbox(lane)
+            return
+        # A frame that has nothing to be merged with needs no round.
+        is_whole = is_idle and len(data) > SIZES.size and _sizes(data)[0] == len(data)
+        if is_whole and (alone or self._never_merges) and self._serve_frame(lane, data, None, woke):
+            if alone and lane.mailbox and not (self._spinner.resting or lane.unsent):
+                self._serve_mailbox(lane, lane.mailbox)
+            return
         lane.unread = lane.unread[lane.start :] + data
         lane.start = 0
         self._due[lane] = None
+
+    def _serve_frame(self, lane: _Lane, frame: bytes, box: Mailbox | None, waiting_since: float = 0) -> bool:
+        """False if it cannot be read, and a round is to say why."""
+        started, repeat = monotonic(), lane.repeat
+        if repeat and (inputs := repeat.read(frame, lane.link)) is not None:
+            job = repeat.job
+            job.received = waiting_since or started
+            if box:
+                box.cells[ASKED] = 0
+            self._reply(lane, repeat.run(inputs), box)
+            # The books come after the reply, or the caller would wait for them.
+            job.tally.count(job)
+        else:
+            try:
+                job = self._reader.read(frame, lane.link)
+            except (NotAttached, Mismatch, MalformedFrame):
+                return False
+            except Unreachable as error:  # It is reported only once.
+                self._reply(lane, self._refusal(error), box)
+                return True
+            job.received = waiting_since or started
+            if box:
+                box.cells[ASKED] = 0
+            self._engine.run((job,))
+            self._reply(lane, job.reply, box)
+            if job.entries is lane.last_entries and Repeat.suits(self._engine, frame, job):
+                lane.repeat = Repeat(self._engine, frame, job)
+            lane.last_entries = job.entries
+        self._ledger.enter((job,), started)
+        return True
+
+    def _reply(self, lane: _Lane, reply: bytes, box: Mailbox | None) -> None:
+        if box is None:
+            self._send(lane, reply)
+        elif not box.answer(reply):
+            lane.oversized = reply
+
+    def _serve_in_a_row(self, lane: _Lane) -> None:
+        """A round for each of a lone stream's quick frames would cost as much as the frame."""
+        unread, end = lane.unread, monotonic() + _STINT_SECONDS
+        while not lane.unsent and monotonic() < end and (start := lane.start) + SIZES.size <= len(unread):
+            stop = start + _sizes(unread, start)[0]
+            is_whole = start + SIZES.size < stop <= len(unread)
+            if not (is_whole and self._serve_frame(lane, unread[start:stop], None)):
+                return
+            lane.start = stop
+        if lane.start == len(unread):
+            self._due.pop(lane, None)
+
+    def _serve_mailbox(self, lane: _Lane, box: Mailbox) -> None:
+        """Until the caller pauses, or anything arrives on a socket. It rings for a frame that is left."""
+        cells, watch, poll = box.cells, self._spinner.watch, partial(self._epoll.poll, maxevents=1)
+        cells[LISTENING] = 1
+        while watch(cells, ASKED, poll) and not self._is_replaced[0]:
+            if not ((frame := box.request()) and self._serve_frame(lane, frame, box)):
+                break
+        cells[LISTENING] = 0
+
+    def _answer_ring(self, lane: _Lane, box: Mailbox) -> bytes:
+        """Returns the frame if it has not been taken yet."""
+        frame, box.cells[ASKED] = box.request(), 0
+        if not frame:
+            self._send(lane, lane.oversized or RING)
+            lane.oversized = b""
+        return frame
+
+    def _give_mailbox(self, lane: _Lane) -> None:
+        if sum(bool(each.mailbox) for each in list(self._lanes.values())) < _MAILBOXES:
+            with contextlib.suppress(OSError):  # Out of files or memory, the lane does without.
+                with open(mailbox.new_file(), "rb", 0) as file:
+                    lane.mailbox = Mailbox(file.fileno())
+                    socket.send_fds(lane.connection, [RING], [file.fileno()])
+                return
+        self._send(lane, RING)
 
     def _turn_away(self, lane: _Lane) -> None:
         """Between rounds all that has run is answered. The client hangs up, and sends the rest elsewhere."""

@@ -34,6 +34,20 @@ def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
 
 
+def sealed_file(nbytes: int) -> int:
+    """The descriptor of a new memfd."""
+    fd = _libc.memfd_create(b"amdinfer", _MFD_CLOEXEC_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.ftruncate(fd, nbytes)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
 def is_sealed(fd: int) -> bool:
     """Whether the file can never shrink under its readers."""
     try:
@@ -55,12 +69,8 @@ class HostRegion:
         self.nbytes = nbytes
         self._reserved = 0
         try:
-            self._fd = _libc.memfd_create(b"amdinfer", _MFD_CLOEXEC_ALLOW_SEALING)
-            if self._fd < 0:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            self._fd = sealed_file(nbytes)
             weakref.finalize(self, os.close, self._fd).atexit = False
-            os.ftruncate(self._fd, nbytes)
-            fcntl.fcntl(self._fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
             self.bytes = np.frombuffer(mmap.mmap(self._fd, nbytes), np.uint8)
         except OSError as error:
             raise _explain(error, nbytes) from error

@@ -4,26 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from shm import cgroups
+
+_FILES = {True: ("memory.limit_in_bytes", "memory.usage_in_bytes"), False: ("memory.max", "memory.current")}
 
 
 def available_bytes() -> int:
     system = _table(Path("/proc/meminfo"))
     rooms = [(system["MemAvailable:"] + system["SwapFree:"]) << 10]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        root = _CGROUPS / controllers
-        group = root / path.lstrip("/")
-        names = (
-            ("memory.limit_in_bytes", "memory.usage_in_bytes")
-            if controllers
-            else ("memory.max", "memory.current")
-        )
-        for folder in (group, *group.parents):
-            if folder.is_relative_to(root) and (room := _cgroup_room(folder, *names)) is not None:
-                rooms.append(room)
+    for folder, is_version_1 in cgroups.folders("memory"):
+        if (room := _cgroup_room(folder, *_FILES[is_version_1])) is not None:
+            rooms.append(room)
     return max(min(rooms), 0)
 
 
