@@ -27,7 +27,7 @@ from benchmarks.peers import chart, tables
 from benchmarks.peers.contest import Entrant, compete, plan_for
 from benchmarks.peers.environments import REQUIREMENTS
 from benchmarks.peers.launch import NO_TELEMETRY
-from benchmarks.peers.results import Cell, Results
+from benchmarks.peers.results import FAILED, Cell, Results
 from benchmarks.peers.rivals import RIVALS, Rival
 from benchmarks.peers.schedule import Stage, left_out, stages
 from benchmarks.peers.servers.model import open_session
@@ -133,10 +133,14 @@ def _run_stage(
             cells = [
                 Cell(workload.name, callers, name, stage.tuning, None, why) for name, why in absent.items()
             ]
-            present = [each for each in entrants if each.rival.name not in absent]
+            present = [
+                each
+                for each in entrants
+                if each.rival.name not in absent and callers <= each.rival.most_callers
+            ]
             cells += compete(present, workload, callers, stage.tuning, answers(workload.name), options.effort)
             for entrant in present:
-                if entrant.error:
+                if entrant.error and entrant.missing == FAILED:
                     bar.write(f"{entrant.rival.title} FAILED: {entrant.error}", file=sys.stderr)
             bar.update()
             yield cells

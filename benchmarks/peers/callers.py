@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import mmap
 import os
 import re
 import socket
+import sys
 import threading
 import uuid
 from collections.abc import Callable
@@ -22,8 +24,10 @@ from tritonclient.utils import np_to_triton_dtype
 
 import shm
 from amdinfer_client import GrpcClient, HttpClient
-from benchmarks.peers.environments import PeerError
+from benchmarks.peers.environments import PeerError, environment
 from benchmarks.peers.servers.model import HOST, NAME, TIMEOUT_SECONDS, Arrays, Plan, as_bytes, open_session
+from benchmarks.peers.servers.on_iceoryx2 import open_service
+from benchmarks.peers.servers.ping_pong import address as ping_pong_address
 from benchmarks.peers.workloads import Workload
 
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
@@ -154,6 +158,35 @@ def tcp_echo(plan: Plan, workload: Workload) -> Caller:
     def call() -> np.ndarray:
         connection.sendall(as_bytes(sent))
         connection.recv_into(as_bytes(output), 0, socket.MSG_WAITALL)
+        return output
+
+    return Caller(inputs, call)
+
+
+def ping_pong(plan: Plan, workload: Workload) -> Caller:
+    inputs, connection = workload.new_inputs(), socket.socket(socket.AF_UNIX)
+    connection.connect(ping_pong_address(plan))
+    output = np.empty_like(inputs["x"])
+    sent, received = as_bytes(inputs["x"]), as_bytes(output)
+
+    def call() -> np.ndarray:
+        connection.send(sent)
+        connection.recv_into(received)
+        return output
+
+    return Caller(inputs, call)
+
+
+def iceoryx2(plan: Plan, workload: Workload) -> Caller:
+    sys.path += map(str, environment("iceoryx2").glob("lib/python*/site-packages"))
+    inputs, client = workload.new_inputs(), open_service(plan).client_builder().create()
+    sent, output = ctypes.c_uint32.from_buffer(inputs["x"]), np.empty_like(inputs["x"])
+
+    def call() -> np.ndarray:
+        pending = client.send_copy(sent)
+        while (response := pending.receive()) is None:
+            pass
+        output[0, 0] = response.payload().contents.value
         return output
 
     return Caller(inputs, call)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from benchmarks.peers.results import ASIDE, LIMIT, OURS, PEER, Results
+from benchmarks.peers.rivals import RIVALS
 from benchmarks.peers.tables import number
 from benchmarks.peers.targets import callers_text
 
-_PREFERRED = ("echo", "touch-19mb", "read-19mb", "frames", "minilm", "resnet50")
+_PREFERRED = ("echo", "touch-19mb", "read-19mb", "frames", "minilm-16", "resnet50")
 _COLUMNS = 3
 _COLOURS = {LIMIT: "#777777", OURS: "#0072b2", PEER: "#e69f00", ASIDE: "#56b4e9"}
 
@@ -20,18 +21,19 @@ def draw(results: Results, path: Path) -> None:
     workloads = [name for name in _PREFERRED if name in results.workloads]
     workloads = workloads or list(results.workloads)[: len(_PREFERRED)]
     callers = results.callers[0]
+    rivals = {name: title for name, title in results.rivals.items() if not RIVALS[name].model}
     columns = min(len(workloads), _COLUMNS)
     rows = -(-len(workloads) // columns)
     # Text stays text, which keeps an SVG small.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "peers", "font.size": 9}):
-        size = (2 + 2.6 * columns, 0.5 + rows * (0.45 + 0.2 * len(results.rivals)))
+        size = (2 + 2.6 * columns, 0.5 + rows * (0.45 + 0.2 * len(rivals)))
         figure = Figure(size, layout="constrained")
         panels = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
         for panel, workload in zip(panels, workloads, strict=False):
-            cells = [results.best(workload, callers, [rival]) for rival in results.rivals]
+            cells = [results.best(workload, callers, [rival]) for rival in rivals]
             times = [cell.figures.median_ms if cell and cell.figures else 0 for cell in cells]
-            colours = [_COLOURS[results.sides[rival]] for rival in results.rivals]
-            bars = panel.barh(list(results.rivals.values()), times, 0.75, color=colours)
+            colours = [_COLOURS[results.sides[rival]] for rival in rivals]
+            bars = panel.barh(list(rivals.values()), times, 0.75, color=colours)
             labels = [
                 number(time) if time else cell.missing if cell else ""
                 for time, cell in zip(times, cells, strict=True)

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.peers.answers import Expected
+from benchmarks.peers.confinement import NotPermitted
 from benchmarks.peers.environments import PeerError
 from benchmarks.peers.launch import Server
 from benchmarks.peers.load import Load
-from benchmarks.peers.results import FAILED, Cell, Figures, Turn
+from benchmarks.peers.results import FAILED, NO_RIGHT, Cell, Figures, Turn
 from benchmarks.peers.rivals import Rival
 from benchmarks.peers.servers.model import Plan
 from benchmarks.peers.workloads import BATCHED, SPREAD, Model, Workload
@@ -37,7 +38,7 @@ class Entrant:
     def __init__(self, rival: Rival, plan: Plan) -> None:
         self.rival = rival
         self.turns: list[Turn] = []
-        self.error = ""
+        self.error, self.missing = "", FAILED
         self._plan = plan
         self._server: Server | None = None
         self._load: Load | None = None
@@ -49,7 +50,9 @@ class Entrant:
         self.turns, self.error = [], ""
         if self.rival.server and not self._server:
             with self._reporting():
-                self._server = Server(self.rival.server, self._plan)
+                if self.rival.confinement:
+                    self.rival.confinement.prepare(self._plan.http_port)
+                self._server = Server(self.rival.server, self._plan, self.rival.confinement)
                 self._ready = False
 
     def wait_until_ready(self) -> None:
@@ -106,6 +109,8 @@ class Entrant:
             if each:
                 each.close()
         self._load = self._server = None
+        if self.rival.confinement:
+            self.rival.confinement.remove(self._plan.http_port)
 
     def _server_cpu(self) -> float:
         return self._server.tree.cpu_seconds() if self._server else 0.0
@@ -114,6 +119,8 @@ class Entrant:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
+        except NotPermitted as error:
+            self.error, self.missing = str(error), NO_RIGHT
         except Exception as error:  # Whatever a peer does, the others are still measured.
             self.error = str(error) if isinstance(error, PeerError) else repr(error)
             if self._server and self._ready:
@@ -147,7 +154,7 @@ def compete(
     cells = []
     for entrant in entrants:
         figures = entrant.finish()
-        missing = "" if figures else FAILED
+        missing = "" if figures else entrant.missing
         cells.append(
             Cell(workload.name, callers, entrant.rival.name, tuning, figures, missing, entrant.error)
         )

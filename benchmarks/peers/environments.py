@@ -18,6 +18,7 @@ REQUIREMENTS = {
     "mlserver": ("mlserver==1.7.1", "httptools"),
     "litserve": ("litserve==0.2.19",),
     "mosec": ("mosec==0.9.8",),
+    "iceoryx2": ("iceoryx2==0.10.0",),
     "dora": ("dora-rs==1.1.0", "dora-rs-cli==1.1.0"),
 }
 

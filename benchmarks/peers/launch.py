@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import numpy as np
 from amdinfer_server.triton import embedded
 from amdinfer_server.triton.installation import find_triton
 from amdinfer_server.triton.runtime import build_backend_folder
+from benchmarks.peers.confinement import Confinement
 from benchmarks.peers.environments import REQUIREMENTS, PeerError, environment
 from benchmarks.peers.processes import Tree
 from benchmarks.peers.servers.model import HOST, MAX_BYTES, NAME, PLAN_VARIABLE, TIMEOUT_SECONDS, Plan, Tensor
@@ -43,24 +45,27 @@ Command = Sequence[str | Path]
 class Server:
     """Starting once it is made. It has a private folder, for its temporary files too."""
 
-    def __init__(self, kind: str, plan: Plan) -> None:
+    def __init__(self, kind: str, plan: Plan, confinement: Confinement | None = None) -> None:
         prefix = environment(kind) if kind in REQUIREMENTS else Path(sys.prefix)
         prepare, self._health_path = _KINDS[kind]
         self._port = plan.http_port
         # Our supervisor is still at work for a moment after Triton has answered.
         self._last_words = "tritonserver: ready" if kind in ("amdinfer", "direct") else ""
+        self._last_words += "" if self._health_path else "listening"
         self._folder = tempfile.TemporaryDirectory(prefix="peer-", ignore_cleanup_errors=True)
         folder = Path(self._folder.name)
         (folder / "plan.json").write_text(json.dumps(plan))
         variables = {
             **os.environ,
             **NO_TELEMETRY,
+            **(confinement.variables if confinement else {}),
             PLAN_VARIABLE: str(folder / "plan.json"),
             "PATH": os.pathsep.join([str(prefix / "bin"), *os.get_exec_path()]),
             "PYTHONPATH": str(CHECKOUT),
             "PYTRITON_HOME": str(folder),
             "TMPDIR": str(folder),
         }
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Every server runs as installed, with bytecode.
         command = prepare(plan, prefix, folder, variables)
         self._log = folder / "log"
         with self._log.open("wb") as log:
@@ -72,6 +77,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                preexec_fn=confinement and partial(confinement.enter, plan.http_port),
             )
         self.tree = Tree(self._process.pid)
 
@@ -96,6 +102,8 @@ class Server:
     def _is_ready(self) -> bool:
         if self._last_words not in self._log.read_text(errors="replace"):
             return False
+        if not self._health_path:
+            return True
         with contextlib.closing(http.client.HTTPConnection(HOST, self._port, timeout=5)) as connection:
             try:
                 connection.request("GET", self._health_path)
@@ -180,6 +188,10 @@ def _triton_flags(plan: Plan, folder: Path) -> list[str]:
     ]
 
 
+def _module(name: str, plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
+    return [prefix / "bin/python", "-m", f"{_SERVERS}.{name}"]
+
+
 def _pytriton(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
     # Its stub would otherwise load the system's libpython, whichever Python the environment is of.
     variables["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
@@ -202,10 +214,6 @@ def _mlserver(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str])
     return [prefix / "bin/mlserver", "start", folder]
 
 
-def _litserve(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
-    return [prefix / "bin/python", "-m", f"{_SERVERS}.on_litserve"]
-
-
 def _mosec(plan: Plan, prefix: Path, folder: Path, variables: dict[str, str]) -> Command:
     return [
         *(prefix / "bin/python", "-m", f"{_SERVERS}.on_mosec"),
@@ -222,6 +230,8 @@ _KINDS: dict[str, tuple[Callable[[Plan, Path, Path, dict[str, str]], Command], s
     "triton": (_triton, _V2_READY),
     "pytriton": (_pytriton, _V2_READY),
     "mlserver": (_mlserver, _V2_READY),
-    "litserve": (_litserve, "/health"),
+    "litserve": (partial(_module, "on_litserve"), "/health"),
+    "ping-pong": (partial(_module, "ping_pong"), ""),
+    "iceoryx2": (partial(_module, "on_iceoryx2"), ""),
     "mosec": (_mosec, "/"),
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import itertools
 import multiprocessing
+import os
 import signal
 import threading
 import time
@@ -94,6 +95,9 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver ends us.
     try:
+        if confinement := RIVALS[rival].confinement:
+            os.environ.update(confinement.variables)
+            confinement.enter(plan.http_port)
         seconds = pipe.recv()
         threads = [_Thread(number, rival, workload, plan, answers) for number in range(callers)]
         pipe.send(_turn(threads, seconds, whole=True))

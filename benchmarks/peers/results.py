@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 LIMIT, OURS, PEER = "limit", "ours", "peer"
 ASIDE = "aside"
-"""Rows that only the targets for the wire use."""
-NO_MEMORY, NO_TIME, FAILED = "memory", "time", "failed"
+"""Rows that are neither our usual ways nor peers, and that only particular targets use."""
+NO_MEMORY, NO_TIME, NO_RIGHT, FAILED = "memory", "time", "not permitted", "failed"
 
 
 class Turn(NamedTuple):

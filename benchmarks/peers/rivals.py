@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from benchmarks.peers import callers
+from benchmarks.peers.confinement import ONE_CORE, QUOTA, Confinement
 from benchmarks.peers.results import ASIDE, LIMIT, OURS, PEER
 from benchmarks.peers.servers.model import Plan
 from benchmarks.peers.workloads import Workload
@@ -26,6 +28,10 @@ class Rival:
     """Frees what the server would keep for callers that have gone."""
     echoes: bool = False
     """It runs no model, and answers with the request."""
+    model: str = ""
+    """If set, the only one that it takes part with."""
+    most_callers: int = 256
+    confinement: Confinement | None = None
 
     @property
     def on_wire(self) -> bool:
@@ -41,6 +47,18 @@ def _on_triton_shm(server: str, title: str) -> Rival:
     return Rival(f"{server}-shm", f"{title}, shared memory", PEER, server, connect, 2, release=release)
 
 
+def _floor(name: str, title: str, connect: Any, model: str, copies: int = 1, most_callers: int = 1) -> Rival:
+    return Rival(name, title, ASIDE, name, connect, copies, False, None, True, model, most_callers)
+
+
+def _confined(kind: str, title: str, may_spin: bool) -> Rival:
+    name, title = f"lane-{kind}" + "-asleep" * (not may_spin), title + ", never spinning" * (not may_spin)
+    rival = _ours(name, title, "lane", 1, shared=True)
+    confinement = Confinement(kind, may_spin)
+    return replace(rival, side=ASIDE, batches=False, model="echo", most_callers=8, confinement=confinement)
+
+
+_CONFINED = {ONE_CORE: "Our lane on one core", QUOTA: "Our lane under a quota of one core"}
 _BY_REFERENCE = partial(callers.ours, "reference", shared=True)
 _OUR_GRPC = partial(callers.ours, "wire", grpc=True)
 RIVALS = {
@@ -56,9 +74,10 @@ RIVALS = {
         Rival("our-http-stock", "Our HTTP, tritonclient", ASIDE, "amdinfer", callers.triton_http, 5),
         Rival("our-grpc-stock", "Our gRPC, tritonclient", ASIDE, "amdinfer", callers.triton_grpc, 6),
         Rival("reference-direct", "By reference, no gateway", ASIDE, "direct", _BY_REFERENCE, 1),
-        Rival(
-            "tcp-echo", "Bare TCP echo", ASIDE, "tcp-echo", callers.tcp_echo, 3, batches=False, echoes=True
-        ),
+        *(_confined(*each, may_spin) for each in _CONFINED.items() for may_spin in (True, False)),
+        _floor("ping-pong", "Bare Unix socket", callers.ping_pong, "echo"),
+        _floor("iceoryx2", "Bare iceoryx2", callers.iceoryx2, "echo"),
+        _floor("tcp-echo", "Bare TCP echo", callers.tcp_echo, "inout", 3, 256),
         _on_triton_shm("triton", "Triton"),
         Rival("triton-http-bare", "Triton, HTTP, minimal client", PEER, "triton", callers.bare_kserve, 5),
         Rival("triton-grpc-bare", "Triton, gRPC, our client", PEER, "triton", _OUR_GRPC, 6),

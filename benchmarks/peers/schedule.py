@@ -31,7 +31,7 @@ class Stage(NamedTuple):
     heats: list[Heat]
 
     def takes(self, rival: Rival) -> bool:
-        if rival.echoes and self.model.name != "inout":
+        if rival.model and self.model.name != rival.model:
             return False
         return rival.batches or self.tuning != BATCHED
 

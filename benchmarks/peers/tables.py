@@ -5,14 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from benchmarks.peers.results import FAILED, LIMIT, NO_MEMORY, NO_TIME, OURS, PEER, Cell, Figures, Results
+from benchmarks.peers.limit_targets import limit_verdicts
+from benchmarks.peers.results import (
+    FAILED,
+    LIMIT,
+    NO_MEMORY,
+    NO_RIGHT,
+    NO_TIME,
+    OURS,
+    PEER,
+    Cell,
+    Figures,
+    Results,
+)
 from benchmarks.peers.targets import callers_text, lane_against, verdicts
 from benchmarks.peers.wire_targets import HTTP_PAIRS, speed_over, wire_verdicts
 
-_MARKS = {NO_MEMORY: "(memory)", NO_TIME: "(time)", FAILED: "FAILED"}
+_MARKS = {NO_MEMORY: "(memory)", NO_TIME: "(time)", NO_RIGHT: "(not permitted)", FAILED: "FAILED"}
 _LEGEND = {
     NO_MEMORY: "left out, as it would not fit in memory beside the others",
     NO_TIME: "left out to keep the run short; `--thorough` measures it",
+    NO_RIGHT: "left out, as this user cannot make a cgroup",
     FAILED: "see the failures",
 }
 _FEW = 100
@@ -28,6 +41,10 @@ def number(value: float) -> str:
 
 def _median(figures: Figures) -> str:
     return number(figures.median_ms)
+
+
+def _median_and_p99(figures: Figures) -> str:
+    return f"{_median(figures)} / {_p99(figures)}"
 
 
 def _p99(figures: Figures) -> str:
@@ -50,7 +67,9 @@ _MEASURES: dict[str, Measure] = {
 def summary(results: Results) -> str:
     parts = [*_preamble(results), "## Targets", _targets(results)]
     for callers in results.callers:
-        unit, measure = ("median, ms", _median) if callers == 1 else ("requests a second", _throughput)
+        unit, measure = (
+            ("median / p99, ms", _median_and_p99) if callers == 1 else ("requests a second", _throughput)
+        )
         parts += [f"## {callers_text(callers)}: {unit}", _beside_best_peer(results, callers, measure)]
         if pairs := {name: pair for name, pair in HTTP_PAIRS.items() if pair[0] in results.rivals}:
             parts.append(_over_http(results, pairs, callers, measure))
@@ -83,7 +102,7 @@ def _targets(results: Results) -> str:
             each.outcome,
             each.note,
         ]
-        for each in [*verdicts(results), *wire_verdicts(results)]
+        for each in [*verdicts(results), *limit_verdicts(results), *wire_verdicts(results)]
     ]
     return _table(["Target", "At least", "Measured", "Result", "Note"], rows, figures=range(1, 3))
 

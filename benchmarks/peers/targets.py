@@ -10,8 +10,14 @@ LANE = "lane"
 MET, MISSED, UNKNOWN = "met", "MISSED", "not measured"
 VISIBLE_BELOW = 0.9
 """Serving cost is visible where the best peer has less than this share of in-process speed."""
-_LEADS = {"echo": 6, "touch-19mb": 60, "read-19mb": 3}
-_NEAR_LIMIT = {"resnet50": 0.97, "minilm": 0.97}
+_LEADS = {("echo", 1): 10, ("echo", 32): 4, ("touch-19mb", 1): 60, ("read-19mb", 1): 3}
+_NEAR_LIMIT = {
+    ("frames", 1): 0.5,
+    ("read-19mb", 8): 0.85,
+    ("minilm-16", 1): 0.98,
+    **{(name, callers): 0.97 for name in ("resnet50", "minilm") for callers in (1, 32)},
+}
+"""Both are by workload and number of callers."""
 
 
 class Verdict(NamedTuple):
@@ -39,8 +45,8 @@ def lane_against(results: Results, side: str, workload: str, callers: int) -> tu
 def verdicts(results: Results) -> list[Verdict]:
     """Only for the workloads and numbers of callers that were asked for."""
     wanted = [
-        *((PEER, name, 1, goal) for name, goal in _LEADS.items()),
-        *((LIMIT, name, callers, goal) for name, goal in _NEAR_LIMIT.items() for callers in (1, 32)),
+        *((PEER, *place, goal) for place, goal in _LEADS.items()),
+        *((LIMIT, *place, goal) for place, goal in _NEAR_LIMIT.items()),
     ]
     found = []
     for side, workload, callers, goal in wanted:

@@ -21,7 +21,6 @@ TUNINGS = (SINGLE, BATCHED, SPREAD)
 """One worker on all cores; the same with dynamic batching; a worker with one thread on each core."""
 _PATTERN = 65_521  # A prime, so that a block in the wrong place shows.
 _IMAGE = 3 * 224 * 224
-_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -122,23 +121,25 @@ def _small_model(
     return Model(name, (x,), y, partial(_one_node, *node), formula, tunings)
 
 
+def _minilm(name: str, tokens: int) -> Model:
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    inputs = tuple(Tensor(each, "int64", (-1, tokens)) for each in names)
+    output = Tensor("last_hidden_state", "float32", (-1, tokens, 384))
+    return Model(name, inputs, output, lambda *_: minilm_onnx(), tunings=(SPREAD,))
+
+
 _FLAT, _ROW, _FRAME = (-1,), (-1, 1), (-1, 1080, 1920, 3)
 _ECHO = _small_model("echo", "uint32", (_ROW, _ROW), ("Identity", ("x",)), np.copy, (SINGLE, BATCHED))
 _TOUCH = _small_model(
     "touch", "float32", (_FLAT, (2,)), ("Gather", ("x", np.array([0, -1]))), lambda x: x[[0, -1]]
 )
-_READ = _small_model("read", "float32", (_FLAT, (1,)), ("ReduceMax", ("x",)), lambda x: x.max(keepdims=True))
+_READ = _small_model(
+    "read", "float32", (_FLAT, (1,)), ("ReduceMax", ("x",)), lambda x: x.max(keepdims=True), (SPREAD,)
+)
 _ADD = _small_model(
     "inout", "float32", (_FLAT, _FLAT), ("Add", ("x", np.ones((), "float32"))), lambda x: x + 1
 )
 _INVERT = _small_model("frames", "uint8", (_FRAME, _FRAME), ("Sub", (np.array(255, "uint8"), "x")), np.invert)
-_MINILM = Model(
-    "minilm",
-    tuple(Tensor(name, "int64", (-1, _TOKENS)) for name in ("input_ids", "attention_mask", "token_type_ids")),
-    Tensor("last_hidden_state", "float32", (-1, _TOKENS, 384)),
-    lambda *_: minilm_onnx(),
-    tunings=(SPREAD,),
-)
 _RESNET = Model(
     "resnet50",
     (Tensor("pixel_values", "float32", (-1, 3, 224, 224)),),
@@ -157,7 +158,8 @@ WORKLOADS = {
             for size, images in (("0.6", 1), ("19", 32), ("154", 256))
         ),
         Workload("frames", "1080p frame, inverted", _INVERT, 1, 0.24),
-        Workload("minilm", f"MiniLM, {_TOKENS} tokens", _MINILM, 1, 0.48, 6),
+        Workload("minilm-16", "MiniLM, 16 tokens", _minilm("minilm-16", 16), 1, 0.48, 6),
+        Workload("minilm", "MiniLM, 128 tokens", _minilm("minilm", 128), 1, 0.48, 6),
         Workload("resnet50", "ResNet-50", _RESNET, 1, 0.72, 6),
     )
 }

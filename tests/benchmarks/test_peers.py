@@ -8,6 +8,7 @@ import pytest
 from benchmarks.peers import tables, targets
 from benchmarks.peers.__main__ import main
 from benchmarks.peers.answers import STAMPS, Expected, WrongAnswer
+from benchmarks.peers.limit_targets import limit_verdicts
 from benchmarks.peers.processes import peak_of
 from benchmarks.peers.results import FAILED, NO_MEMORY, NO_TIME, Cell, Figures, Results, Turn
 from benchmarks.peers.rivals import RIVALS
@@ -90,6 +91,7 @@ def test_the_lane_is_held_against_the_fastest_peer_and_a_loss_is_named():
     assert [(each.ratio, each.outcome, each.note) for each in targets.verdicts(results)] == [
         (pytest.approx(5), "MISSED", "mosec"),
         (pytest.approx(4), "met", "Triton, shared memory"),
+        (pytest.approx(0.25), "MISSED", ""),
         (pytest.approx(0.96), "MISSED", ""),
         (
             pytest.approx(0.5),
@@ -125,7 +127,22 @@ def test_http_is_held_against_peers_on_the_wire_alone():
         (1.25, "met"),
         (1.25, "MISSED"),
     ]
-    assert "| 4-byte echo | 0.2 | 0.25 (mosec) | 1.25x |" in tables.summary(results)
+    assert "| 4-byte echo | 0.2 / 0.4† | 0.25 / 0.5† (mosec) | 1.25x |" in tables.summary(results)
+
+
+def test_the_lane_is_held_against_a_bare_socket_and_against_itself_asleep():
+    times = {
+        "in-process": 0.01,
+        "lane": 0.03,
+        "ping-pong": 0.025,
+        "lane-quota": 0.2,
+        "lane-quota-asleep": 0.1,
+    }
+    results = results_of(*(timed("echo", rival, ms) for rival, ms in times.items()))
+    assert [(each.ratio, each.outcome) for each in limit_verdicts(results)] == [
+        (pytest.approx(1.25), "met"),
+        (0.5, "MISSED"),
+    ]
 
 
 def test_cells_are_left_out_for_memory_or_time_and_say_which():
@@ -159,7 +176,7 @@ def test_a_stored_run_is_redrawn_with_its_gaps_and_failures(tmp_path):
     (tmp_path / "peers.json").write_text(results.to_json())
     assert main(["--redraw", str(tmp_path / "peers.json"), "--output", str(tmp_path)]) == 1
     summary = (tmp_path / "peers.md").read_text(encoding="utf-8")
-    assert "| 4-byte echo | 0.05 | (memory) | 0.25 (mosec) | 5x |  |" in summary
+    assert "| 4-byte echo | 0.05 / 0.1† | (memory) | 0.25 / 0.5† (mosec) | 5x |  |" in summary
     assert "- LitServe (echo x 1, single): `WrongAnswer: element 0 is 1`" in summary
     details = (tmp_path / "peers-details.md").read_text(encoding="utf-8")
     assert "| 4-byte echo | 0.1† | (memory) | FAILED | 0.5† |" in details
