@@ -11,7 +11,7 @@ from typing import Any
 
 from amdinfer_client._stage.flow import Flow, reading_for
 from amdinfer_client._stage.items import Item, Work
-from amdinfer_client._stage.sources import Source, Via, is_shown, items_from, readers, through
+from amdinfer_client._stage.sources import Reader, Source, Via, is_shown, items_from, through
 from amdinfer_client._threads import Threads
 
 
@@ -58,7 +58,7 @@ async def run(
 
     unfinished: set[Source] = set()
     plain = [through(via, each) if via else each for each in iterables if not isinstance(each, AsyncIterable)]
-    threads = readers(flow, plain, unfinished)
+    threads = [Reader(flow, each, unfinished) for each in plain]
     feeders = [_feeder(flow, each, via, unfinished) for each in iterables if isinstance(each, AsyncIterable)]
     del plain, iterables
     try:

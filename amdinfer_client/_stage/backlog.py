@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from math import inf
+from time import monotonic
 from typing import Any
 
 from amdinfer_client._stage.items import Work
@@ -32,7 +33,8 @@ class Backlog:
         self._sheds = keeps_latest or max_age is not None
         self._drop = drop
         self._wake = wake
-        self._wake_at = inf
+        self.wanted = inf
+        """The weight at which to wake the taker."""
         self._lock = threading.Lock()
         self._lines: dict[Hashable, deque[Work]] = {}
         """The next to be served is first. One that only drops have emptied keeps its place."""
@@ -42,7 +44,7 @@ class Backlog:
 
     def add(self, work: Work) -> bool:
         """False if it is sealed."""
-        dropped = None
+        dropped: Any = ()
         with self._lock:
             if self.is_sealed:
                 return False
@@ -56,10 +58,10 @@ class Backlog:
                 dropped += self._expire(line, work.since)
             line.append(work)
             self.weight += work.weight
-            if self.weight >= self._wake_at:
-                self._wake_at = inf
+            if self.weight >= self.wanted:
+                self.wanted = inf
                 self._wake()
-        for old, cause in dropped or ():
+        for old, cause in dropped:
             self._drop(old, cause)
         return True
 
@@ -71,20 +73,24 @@ class Backlog:
             work.riders.append(rider)
             work.weight += weight
             self.weight += weight
-            if self.weight >= self._wake_at:
-                self._wake_at = inf
+            if self.weight >= self.wanted:
+                self.wanted = inf
                 self._wake()
         return True
 
-    def take(self, weight: int, now: float) -> list[Work]:
+    def take(self, weight: int) -> list[Work]:
         """Items of up to this weight, one of each line in turn."""
         taken: list[Work] = []
         dropped = []
         with self._lock:
             lines = self._lines
+            if len(lines) == 1 and self.weight <= weight and not self._sheds:
+                taken += lines.popitem()[1]
+                taken[-1].takes_riders, self.weight = False, 0
+                return taken
             if self._max_age is not None:
                 for name, line in list(lines.items()):
-                    dropped += self._expire(line, now)
+                    dropped += self._expire(line, monotonic())
                     if not line and len(lines) > _IDLE_LINES:
                         del lines[name]
             left = weight
@@ -115,7 +121,7 @@ class Backlog:
     def wake_at(self, weight: float) -> bool:
         """Have `wake` called once this much waits. False if it does already."""
         with self._lock:
-            self._wake_at = weight if self.weight < weight else inf
+            self.wanted = weight if self.weight < weight else inf
             return self.weight < weight
 
     def clear(self) -> list[Work]:

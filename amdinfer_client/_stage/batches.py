@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from itertools import accumulate, count, islice
 from typing import Any
 
 import numpy as np
@@ -39,6 +38,14 @@ class Form:
     kind: Hashable
     """Items of one kind can share a request. None if they go alone."""
     device: int | None
+    is_request: bool
+    """Whether such an item can be sent as it is."""
+
+
+class Share(Result):
+    """An item's rows of a gathered result. With slots, one is made in a third of the time."""
+
+    __slots__ = ("_born", "context", "index", "reason", "source", "transport", "version")
 
 
 class Batcher:
@@ -56,6 +63,7 @@ class Batcher:
         self._gathers = gathers
         self._input_names = input_names
         self._output_names = output_names
+        self.renames_outputs = bool(output_names)
         self._count_copy = count_copy
         self._signature: Signature | None = None
         self._forms: dict[tuple[Any, ...], Form] = {}
@@ -85,17 +93,17 @@ class Batcher:
                 array = array.copy() if array.nbytes <= INLINE_BYTES else self._shared_copy(array)
             key += name, array.dtype, array.shape
             arrays[name] = array
-        work.arrays = arrays
+        work.inputs = arrays
         work.form = form = self._forms.get(key) or keep(self._forms, key, self._new_form(arrays, signature))
         if self._gathers and form.rows > 1:
             work.weight = min(form.rows, self.limit)
 
     def alone(self, work: Work) -> list[Job]:
-        arrays, limit = work.arrays, self.limit
+        arrays, limit = work.inputs, self.limit
         if work.form.is_record:
             return [Job([work], {name: array[None] for name, array in arrays.items()})]
         if not 0 < limit < work.form.rows or work.sequence:
-            return [Job([work], arrays)]
+            return [work]
         starts = range(0, work.form.rows, limit)
         work.parts, work.unanswered = [None] * len(starts), len(starts)
         return [
@@ -109,7 +117,7 @@ class Batcher:
             return self.alone(works[0])
         inputs = {
             name: self._joined([_rows(work, name) for work in works], array.nbytes <= INLINE_BYTES)
-            for name, array in works[0].arrays.items()
+            for name, array in works[0].inputs.items()
         }
         return [Job(works, inputs)]
 
@@ -144,23 +152,15 @@ class Batcher:
                     f"output '{name}' is {list(array.shape)} for {rows} rows, so it cannot be split among "
                     "their items; leave max_delay out for this model"
                 )
-        sizes = [size for work in works for size in [work.form.rows] * (1 + len(work.riders))]
-        results = [Result() for _ in sizes]
-        for name, array in whole.items():
-            if not works[0].form.is_record:
-                array = [array[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
-            for result, share in zip(results, array, strict=True):
-                result[name] = share
-        facts, remaining, firsts = vars(whole), iter(results), []
+        firsts, start = [], 0
         for work in works:
-            firsts.append(next(remaining))
-            firsts[-1].__dict__.update(facts)
-            if work.riders:
-                work.later_results = list(islice(remaining, len(work.riders)))
-                for index, rider, result in zip(count(work.index + 1), work.riders, work.later_results):
-                    result.__dict__ = own = facts.copy()
-                    own["index"], own["context"], own["source"] = index, rider[0], rider[1]
-                    own["_born"] = rider[3]
+            every = [(work.context, work.source, work.since, work.born), *work.riders]
+            shape = (len(every),) if work.form.is_record else (len(every), work.form.rows)
+            end = start + work.weight
+            columns = [(name, iter(a[start:end].reshape(shape + a.shape[1:]))) for name, a in whole.items()]
+            work.later_results = results = _shares(whole, columns, every, work.index)
+            firsts.append(next(results))
+            start = end
         return firsts
 
     def _named(self, result: Result) -> Result:
@@ -188,14 +188,13 @@ class Batcher:
                 f"a batch can be split only if its inputs have equal rows: {firsts}"
             )
         kind = None
-        if is_even and 0 < rows < self.limit:
+        if self._gathers and is_even and 0 < rows < self.limit:
             given = [(name, arrays[name].dtype, shape) for name, shape in shapes.items()]
-            with suppress(
-                Mismatch
-            ):  # It goes alone: the router explains, or finds that the model has changed.
+            # A misfit goes alone: the router explains, or finds that the model has changed.
+            with suppress(Mismatch):
                 signature.contract.plan(given)
                 kind = frozenset((name, dtype, shape[1:], is_record, device) for name, dtype, shape in given)
-        return Form(is_record, rows, kind, device)
+        return Form(is_record, rows, kind, device, not (is_record or 0 < self.limit < rows))
 
     def _is_record(self, arrays: Arrays, signature: Signature) -> bool:
         declared = {tensor.name: tensor.dims for tensor in signature.inputs}
@@ -229,12 +228,27 @@ class Batcher:
         return shared
 
 
+def _shares(
+    whole: Result, columns: list[tuple[str, Iterator[Any]]], riders: list[Any], first: int
+) -> Iterator[Result]:
+    """Each is made when it is taken. Hundreds alive at once would set off the garbage collector."""
+    transport, reason, version = whole.transport, whole.reason, whole.version
+    for index, rider in enumerate(riders, first):
+        share = Share()
+        for name, column in columns:
+            share[name] = next(column)
+        share.transport, share.reason, share.version = transport, reason, version
+        share.index, share.context, share.source = index, rider[0], rider[1]
+        share._born = rider[3]
+        yield share
+
+
 def _rows(work: Work, name: str) -> Any:
     """One input of an item and its riders, with a batch axis."""
-    array = work.arrays[name][None] if work.form.is_record else work.arrays[name]
+    array = work.inputs[name][None] if work.form.is_record else work.inputs[name]
     if not work.riders:
         return array
-    place = _FIRST_INPUT + list(work.arrays).index(name)
+    place = _FIRST_INPUT + list(work.inputs).index(name)
     data = b"".join([array.tobytes(), *[rider[place] for rider in work.riders]])
     return np.frombuffer(data, array.dtype).reshape(work.weight, *array.shape[1:])
 
@@ -246,9 +260,9 @@ def dismount(work: Work) -> list[Work]:
     for index, rider in enumerate(riders, work.index + 1):
         works.append(own := copy(work))
         own.index, (own.context, own.source, own.since, own.born) = index, rider[:_FIRST_INPUT]
-        own.arrays = {
+        own.inputs = {
             name: np.frombuffer(data, like.dtype).reshape(like.shape)
-            for (name, like), data in zip(work.arrays.items(), rider[_FIRST_INPUT:], strict=True)
+            for (name, like), data in zip(work.inputs.items(), rider[_FIRST_INPUT:], strict=True)
         }
     return works
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._routing import Result
-from amdinfer_client._routing.result import LANE, REFERENCE
+from amdinfer_client._routing.result import LANE
 from amdinfer_client._stage.backlog import EXPIRED, Backlog
 from amdinfer_client._stage.batches import dismount
 from amdinfer_client._stage.errors import DroppedError, StageClosedError
@@ -20,8 +20,9 @@ from amdinfer_client._stage.intake import MAX_IN_FLIGHT, Intake, settle
 from amdinfer_client._stage.items import Job, Room, Work
 from amdinfer_client._stage.pipeline import Pipeline
 from amdinfer_client._stage.waker import Waker
-from shm.limits import INLINE_BYTES
 
+_LOOK_SECONDS = 0.0005
+"""How often to look for answers while a source on the same thread has more to give."""
 _NO_ITEMS_FAULT = (errors.ConnectionError, errors.TimeoutError, errors.ModelNotFoundError)
 
 reading_for: ContextVar[Flow | None] = ContextVar("reading_for", default=None)
@@ -92,29 +93,36 @@ class Flow:
         self.finish()
 
     def outcomes(self, read: Callable[[], bool] | None = None) -> Generator[Work, None, None]:
-        """`read` is for a source on this thread. It admits items if it has room, and says if it did."""
-        backlog, out = self.backlog, self._out
+        """`read` gives a lone source its turn before each wait, and says if it has more to give at once."""
+        backlog, out, latencies = self.backlog, self._out, self._latencies
         pipeline = Pipeline(self.intake.sender, self.intake.max_in_flight or MAX_IN_FLIGHT, self._waker)
+        answers, looked = pipeline.answers, 0.0
         try:
             while not self.is_stopped:
-                has_read = read is not None and read()
+                has_more = read is not None and read()
                 was_sealed = backlog.is_sealed
                 due, wanted = self._dispatch(pipeline)
                 if not (out and out[0].outcome is not None):
                     if was_sealed and not (backlog.weight or self._running):
                         break
-                    if backlog.wake_at(wanted) and not pipeline.answers:
-                        pipeline.wait(0 if has_read else due)
-                    while pipeline.answers:
-                        self._take_answer(*pipeline.answers.popleft())
-                    if self._latencies:
-                        self.intake.meter.complete(self._latencies)
-                        self._latencies = []
-                    continue
+                    if has_more:
+                        if (now := monotonic()) > looked + _LOOK_SECONDS:
+                            looked = now
+                            pipeline.wait(0)
+                    elif backlog.wake_at(wanted) and not answers:
+                        pipeline.wait(due)
+                        backlog.wanted = inf
+                while answers:
+                    self._take_answer(*answers.popleft())
+                if latencies:
+                    self.intake.meter.complete(latencies)
+                    latencies.clear()
+                wanted = 1
                 while out and out[0].outcome is not None and not self.is_stopped:
-                    yield out.popleft()
-                    if backlog.weight >= wanted:  # The model works on while a slow consumer does.
+                    # The model works on while a slow consumer does.
+                    if backlog.weight >= wanted or self._jobs:
                         _, wanted = self._dispatch(pipeline)
+                    yield out.popleft()
         finally:
             pipeline.close()
 
@@ -137,23 +145,25 @@ class Flow:
     def _dispatch(self, pipeline: Pipeline) -> tuple[float, float]:
         """Send what may be sent. Returns the time, and the weight in the backlog, at which more may."""
         intake, backlog, jobs = self.intake, self.backlog, self._jobs
-        window, delay, full = intake.window, intake.max_delay, intake.request_weight
+        window, delay = intake.window, intake.max_delay
         due = wanted = inf
         while self._in_flight < window:
             if jobs:
                 self._in_flight += 1
                 pipeline.submit(jobs.popleft())
-            elif intake.sheds and self._room.must_wait(2 * window * full):
+            elif intake.sheds and self._room.must_wait(2 * intake.capacity):
                 break
             elif not backlog.weight:
                 wanted = 1
                 break
             elif delay is None:
-                self._start(backlog.take(window - self._in_flight, monotonic()))
+                self._start(backlog.take(window - self._in_flight))
             elif (
-                backlog.weight >= full or backlog.is_sealed or (at := backlog.oldest() + delay) <= monotonic()
+                backlog.weight >= (full := intake.request_weight)
+                or backlog.is_sealed
+                or (at := backlog.oldest() + delay) <= monotonic()
             ):
-                self._start(backlog.take(full, monotonic()))
+                self._start(backlog.take(full))
             else:
                 due, wanted = at, full
                 break
@@ -161,10 +171,10 @@ class Flow:
         return due, wanted
 
     def _start(self, works: list[Work]) -> None:
-        batcher, gathers, sheds = self.intake.batcher, self.intake.max_delay is not None, self.intake.sheds
+        intake = self.intake
         kinds: dict[Any, list[Work]] = {}
         for work in works:
-            if sheds:
+            if intake.sheds:
                 work.room = self._room
                 self._room.taken += work.weight
             if work.future and not work.future.set_running_or_notify_cancel():
@@ -175,14 +185,16 @@ class Flow:
                     self._out.append(work)
                 continue
             self._running.add(work)
-            if gathers and work.form.kind and not work.sequence:
+            if work.form.kind and not work.sequence:
                 kinds.setdefault(work.form.kind, []).append(work)
+            elif work.form.is_request and intake.max_age is None:
+                self._jobs.append(work)
             else:
-                self._queue(batcher.alone(work))
+                self._queue(intake.batcher.alone(work))
         if self._ordered:
-            self._out.extend(works)
-        for alike in kinds.values():
-            self._gather(alike)
+            self._out += works
+        for kind in kinds:
+            self._gather(kinds[kind])
 
     def _gather(self, works: list[Work]) -> None:
         try:
@@ -193,12 +205,22 @@ class Flow:
     def _queue(self, jobs: list[Job]) -> None:
         if (max_age := self.intake.max_age) is not None:
             for job in jobs[:1]:  # An item that has begun runs to its end.
-                job.expires = min(work.born for work in job.works) + max_age
+                job.expires = min(work.born for work in job.items()) + max_age
         self._jobs.extend(jobs)
 
     def _take_answer(self, job: Job, answer: Any) -> None:
         self._in_flight -= 1
-        works, batcher = job.works, self.intake.batcher
+        batcher = self.intake.batcher
+        if type(answer) is Result and (answer.reason or answer.transport != LANE):
+            self.intake.count_copies(job, answer)
+        if type(job) is Work and type(answer) is Result and not batcher.renames_outputs:  # The usual case.
+            self._latencies.append(monotonic() - job.since)
+            settle(job, answer)
+            self._running.remove(job)
+            if not self._ordered:
+                self._out.append(job)
+            return
+        works = job.items()
         if works[0] not in self._running:  # Another of its parts has failed.
             return
         if type(answer) is not Result:
@@ -209,8 +231,6 @@ class Flow:
                 self._gather(works[: len(works) // 2])
                 self._gather(works[len(works) // 2 :])
             return
-        if answer.reason or answer.transport != LANE:
-            self._count_copies(job, answer)
         try:
             if len(works) > 1 or works[0].riders:
                 results = batcher.shares(works, answer)
@@ -250,7 +270,7 @@ class Flow:
             while link:  # The frames would keep the item's memory.
                 link.__traceback__, link = None, link.__cause__ or link.__context__
         if works[0].unanswered:
-            self._jobs = deque(job for job in self._jobs if job.works[0] is not works[0])
+            self._jobs = deque(job for job in self._jobs if job.works != works)
         if isinstance(error, DroppedError):
             self.intake.report_drop(works[0], EXPIRED)
         else:
@@ -268,9 +288,3 @@ class Flow:
         self.intake.report_drop(work, cause)
         if self._on_drop:
             self._on_drop(work)
-
-    def _count_copies(self, job: Job, answer: Result) -> None:
-        if answer.transport not in (LANE, REFERENCE):
-            self.intake.meter.count(copies=sum(array.nbytes > INLINE_BYTES for array in job.inputs.values()))
-        elif "was copied" in answer.reason:
-            self.intake.meter.count(copies=1)

@@ -9,13 +9,15 @@ from time import monotonic
 from typing import Any
 
 from amdinfer_client._routing import Result
+from amdinfer_client._routing.result import LANE, REFERENCE
 from amdinfer_client._stage.batches import Batcher
 from amdinfer_client._stage.errors import DroppedError
-from amdinfer_client._stage.items import Item, Work
+from amdinfer_client._stage.items import Item, Job, Work
 from amdinfer_client._stage.meter import Meter
 from amdinfer_client._stage.sender import Sender
 from amdinfer_client._stage.sequences import Sequences
 from amdinfer_client._stage.slots import Slot
+from shm.limits import INLINE_BYTES
 
 USUAL_IN_FLIGHT, MAX_IN_FLIGHT = 8, 256
 _OUTCOMES = Result, Exception
@@ -55,10 +57,7 @@ class Intake:
 
     def open(self, given: Any, index: int, line: Hashable, changes_thread: bool = True) -> Work:
         """Never raises for a bad item: that becomes its outcome."""
-        work = Work()
-        work.index, work.line = index, line
-        work.since = work.born = monotonic()
-        key = None
+        work, key = Work(index, line), None
         if type(given) is not dict:
             if isinstance(given, Item):
                 work.context, work.source, work.born = given.context, given.source, given._born or work.born
@@ -85,6 +84,24 @@ class Intake:
             self.meter.count(failed=1)
             work.outcome = error
         return work
+
+    def call(self, work: Work, check: Callable[[], object]) -> None:
+        """Settle an item that is its own request, on this thread."""
+        try:
+            answer = self.sender.run(self.sender.request(work.inputs), check)
+            self.count_copies(work, answer)
+            settle(work, self.batcher.own_result(work, answer))
+        except Exception as error:
+            self.meter.count(failed=1)
+            settle(work, error)
+        else:
+            self.meter.complete([monotonic() - work.since])
+
+    def count_copies(self, job: Job, answer: Result) -> None:
+        if answer.transport not in (LANE, REFERENCE):
+            self.meter.count(copies=sum(array.nbytes > INLINE_BYTES for array in job.inputs.values()))
+        elif "was copied" in answer.reason:
+            self.meter.count(copies=1)
 
     def report_drop(self, work: Work, cause: str) -> None:
         self.meter.count(dropped=1)
@@ -116,9 +133,12 @@ def inherit(work: Work, outcome: Any) -> None:
 
 
 def settle(work: Work, outcome: Any) -> None:
-    outcome.index, outcome._born = work.index, work.born
-    outcome.context, outcome.source = work.context, work.source
-    work.outcome, work.arrays = outcome, _NOTHING
+    outcome.index = work.index
+    outcome._born = work.born
+    outcome.context = work.context
+    outcome.source = work.source
+    work.outcome = outcome
+    work.inputs = _NOTHING
     if work.slot is not None:
         work.slot.release()
         work.slot = None

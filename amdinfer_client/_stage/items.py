@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from math import inf
+from time import monotonic
 from typing import Any
 
 Arrays = dict[str, Any]
@@ -60,45 +61,54 @@ class Room:
             self.wake()
 
 
-class Work:
-    """One item, from its arrival until its outcome is taken. The defaults suit most items."""
-
-    index: int
-    line: Hashable
-    """The queue in which it waits."""
-    since: float
-    born: float
-    """When it, or what it was made from, reached the first stage of its chain."""
-    room: Room
-    arrays: Arrays
-    form: Any = None
-    weight = 1
-    """Its share of a request: its rows if the stage gathers, and otherwise 1."""
-    context: Any = None
-    source: Hashable = None
-    slot: Any = None
-    sequence: Any = None
-    last = False
-    future: Future[Any] | None = None
-    parts: list[Any]
-    unanswered = 0
-    outcome: Any = None
-    """A Result or an exception."""
-    riders: Any = ()
-    """The items of the same form that came straight after it, to be gathered with it. Each is only a tuple
-    of its context, source, `since`, `born` and the bytes of each input: a Work would cost twice as much."""
-    takes_riders = False
-    later_results: Any = ()
-    """Those of the riders."""
-
-
 class Job:
-    """One request: an item, a part of one, or several gathered."""
+    """One request: a part of an item, several gathered, or an item that needs reshaping."""
 
-    __slots__ = ("expires", "inputs", "part", "works")
+    __slots__ = ("expires", "inputs", "last", "part", "sequence", "works")
 
     def __init__(self, works: list[Work], inputs: Arrays, part: int | None = None) -> None:
-        self.works = works
+        self.works: list[Work] | None = works
         self.inputs = inputs
         self.part = part
         self.expires = inf
+        self.sequence: Any = works[0].sequence
+        self.last: bool = works[0].last
+
+    def items(self) -> list[Any]:
+        return self.works or [self]
+
+
+class Work(Job):
+    """One item, from its arrival until its outcome is taken. Most are their own request, with no `works`."""
+
+    __slots__ = (
+        *("born", "context", "form", "future", "index", "later_results", "line", "outcome", "parts"),
+        *("riders", "room", "since", "slot", "source", "takes_riders", "unanswered", "weight"),
+    )
+    room: Room
+    parts: list[Any]
+
+    def __init__(self, index: int, line: Hashable) -> None:
+        self.index = index
+        self.line = line
+        """The queue in which it waits."""
+        self.since = self.born = monotonic()
+        """When it reached this stage, and when it or what it was made from reached the first of its chain."""
+        self.weight = 1
+        """Its share of a request: its rows if the stage gathers, and otherwise 1."""
+        self.context: Any = None
+        self.source: Hashable = None
+        self.form: Any = None
+        self.slot: Any = None
+        self.future: Future[Any] | None = None
+        self.outcome: Any = None
+        """A Result or an exception."""
+        self.riders: Any = ()
+        """The small items of its form that came straight after it, to be gathered with it. Each is only a
+        tuple of its context, source, `since`, `born` and the bytes of each input, which costs far less."""
+        self.later_results: Iterable[Any] = ()
+        """Those of the riders."""
+        self.takes_riders = self.last = False
+        self.works = self.part = self.sequence = None
+        self.expires = inf
+        self.unanswered = 0

@@ -41,6 +41,7 @@ class _BusyLane:
         self.sent_bytes = 0
         self.unwritten: list[bytes] = []
         """The frames of the last of `sent`."""
+        self.loans: list[Any] = []
         self.timed_out = 0
         """How many replies nobody waits for. They come first."""
         self.end = inf
@@ -57,8 +58,7 @@ class Pipeline:
         self._seconds = sender.timeout or inf
         self._max_in_flight = max_in_flight
         self._waker = waker
-        self._poller = select.poll()
-        self._poller.register(waker.fd, select.POLLIN)
+        self._poller = waker.poller
         self._spinner: Spinner | None = None
         """The latest lane's, which knows from earlier streams whether spinning pays."""
         self._open: dict[int, _BusyLane] = {}
@@ -69,8 +69,8 @@ class Pipeline:
 
     def submit(self, job: Job) -> None:
         """A small request waits for `flush`."""
-        if sequence := job.works[0].sequence:
-            self._on_thread(job, sequence.join(job.works[0].last, partial(self._run, job)))
+        if sequence := job.sequence:
+            self._on_thread(job, sequence.join(job.last, partial(self._run, job)))
             return
         try:
             usable = self._usable
@@ -81,39 +81,46 @@ class Pipeline:
                 frame, form, loan = busy.lanes.packer.pack(job.inputs, self._sender.parameters)
         except Exception:  # A try in the ordinary way explains the error, or gets past it.
             busy = None
-        if busy and busy.sent_bytes + len(frame) > _SURE_ROOM:
+        if busy and busy.unwritten and busy.sent_bytes + len(frame) > _SURE_ROOM:
             self._write(busy)
         if not (busy and busy.usable):
             self._on_thread(job, partial(self._run, job))
             return
         if not busy.sent:
             busy.end = monotonic() + self._seconds
-        busy.sent.append((job, form, loan, len(frame)))
-        busy.sent_bytes += len(frame)
+        busy.sent.append((job, form, loan, size := len(frame)))
+        busy.sent_bytes += size
         busy.unwritten.append(frame)
+        busy.loans.append(loan)
 
     def flush(self) -> None:
         for busy in self._usable:
-            self._write(busy)
+            if busy.unwritten:
+                self._write(busy)
 
     def wait(self, until: float) -> None:
         """Until a reply comes, the waker wakes, or the time. It may return sooner."""
-        poll, spinner, ready = self._poller.poll, self._spinner, None
-        end = min([busy.end for busy in self._open.values() if busy.sent], default=None)
-        if spinner and end is not None and until:
+        poll, spinner, end = self._poller.poll, self._spinner, inf
+        is_awaited = False
+        for lane in self._open.values():
+            if lane.sent:
+                is_awaited = True
+                end = lane.end if lane.end < end else end
+        ready = None
+        if spinner and is_awaited and until:
             if spinner.resting:
                 spinner.resting -= 1
             else:
                 ready = spinner.wait(poll)
         if not ready:
-            seconds = min(until, end or inf) - monotonic()
-            ready = poll(None if seconds == inf else min(max(seconds, 0), 1e6) * 1000)
+            seconds = until and min(until, end) - monotonic()
+            ready = poll(None if seconds == inf else min(seconds, 1e6) * 1000 if seconds > 0 else 0)
         for fd, _ in ready:
             if busy := self._open.get(fd):
                 self._read(busy)
             elif fd == self._waker.fd:
                 self._waker.clear()
-        if end is not None and end <= (now := monotonic()):
+        if end <= (now := monotonic()):
             for busy in [busy for busy in self._open.values() if busy.sent and busy.end <= now]:
                 self._time_out(busy)
 
@@ -129,12 +136,11 @@ class Pipeline:
             self._threads.close()
 
     def _write(self, busy: _BusyLane) -> None:
-        frames, busy.unwritten = busy.unwritten, []
+        frames, loans = busy.unwritten, busy.loans
         if not frames:
             return
-        count = len(frames)
+        busy.unwritten, busy.loans = [], []
         try:
-            loans = [busy.sent[position][2] for position in range(-count, 0)]
             busy.lane.send_all(frames, monotonic() + self._seconds, loans)
         except TimeoutError as error:
             self._end(busy, error)
@@ -185,7 +191,7 @@ class Pipeline:
         if busy.timed_out >= self._max_in_flight:
             self._end(busy, TimeoutError())
             return
-        job, _, _, _ = busy.sent.popleft()
+        job = busy.sent.popleft()[0]
         self._recover(job, errors.TimeoutError(), busy)
         busy.timed_out += 1
         busy.end = monotonic() + self._seconds

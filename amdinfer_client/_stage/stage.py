@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from math import inf
 from typing import Any, Literal, TypeVar, overload
@@ -25,10 +26,11 @@ from amdinfer_client._routing.inputs import checked_parameters
 from amdinfer_client._routing.request import Patience
 from amdinfer_client._stage import sources
 from amdinfer_client._stage.batches import Batcher
+from amdinfer_client._stage.binding import is_bound
 from amdinfer_client._stage.errors import DroppedError, StageClosedError
 from amdinfer_client._stage.flow import Flow
 from amdinfer_client._stage.intake import MAX_IN_FLIGHT, Intake
-from amdinfer_client._stage.items import Item
+from amdinfer_client._stage.items import Item, Work
 from amdinfer_client._stage.meter import Meter, StageStats
 from amdinfer_client._stage.pushing import Pusher
 from amdinfer_client._stage.sender import Sender
@@ -52,6 +54,7 @@ class _Running:
 
     def reset_in_child(self) -> None:
         self._flows: set[weakref.ref[Flow]] = set()
+        self.calls: set[Work] = set()
         self.pusher: Pusher | None = None
         self.starting = threading.Lock()
 
@@ -60,6 +63,9 @@ class _Running:
 
     def flows(self) -> list[Flow]:
         return [flow for reference in list(self._flows) if (flow := reference())]
+
+    def depth(self) -> int:
+        return len(self.calls) + sum(flow.depth for flow in self.flows())
 
 
 class InferenceStage:
@@ -132,24 +138,24 @@ class InferenceStage:
         *more: Iterable[Any],
         via: Via | None = ...,
         ordered: bool = ...,
-        live: bool = ...,
+        live: bool | None = ...,
     ) -> Generator[Any, None, None]: ...
     @overload
     def map(
         self, items: AsyncIterable[Any], *more: Any, via: Via | None = ..., ordered: bool = ...
     ) -> AsyncGenerator[Any, None]: ...
     def map(
-        self, items: Any, *more: Any, via: Via | None = None, ordered: bool = True, live: bool = True
+        self, items: Any, *more: Any, via: Via | None = None, ordered: bool = True, live: bool | None = None
     ) -> Any:
         """Yield the `Result` of each item of these sources. An async iterable gives an async generator.
 
         An item that fails has its exception raised or yielded at its place, with the position in `.index`.
         `via` turns each thing that a source gives into none, one or many items. Each source is read on a
-        thread of its own. With `live=False` it is read on yours, and results wait while it blocks.
+        thread of its own, unless `live=False` or it is seen to need yours. Then results wait while it blocks.
         """
         given, intake = self._checked((items, *more)), self._intake
         is_async = any(isinstance(each, AsyncIterable) for each in given)
-        if not live and (more or is_async or intake.sheds):
+        if live is not None and not live and (more or is_async or intake.sheds):
             raise InvalidArgumentError(
                 "live=False is for one ordinary iterable, and a stage that drops nothing"
             )
@@ -158,8 +164,13 @@ class InferenceStage:
         # These never have a result waiting while the source blocks, so they need no thread.
         is_at_hand = type(items) in (list, tuple) and not via
         goes_singly = intake.max_in_flight == 1 and intake.max_delay is None and not via
-        live = live and bool(more or intake.sheds or not (is_at_hand or goes_singly))
         iterables = [sources.through(via, each) if via else each for each in given]
+        if more or intake.sheds:
+            live = True
+        elif is_at_hand or goes_singly:
+            live = False
+        elif live is None:
+            live = not is_bound(iterables[0])
         return sources.run(partial(self._new_flow, ordered), iterables, live, self._yields_errors)
 
     def map_async(
@@ -192,11 +203,8 @@ class InferenceStage:
         inputs = {
             name: column for name, column in batch.items() if self._input_names.get(name, name) in names
         }
-        results = list(sources.run(partial(self._new_flow, True), [[inputs or batch]], False, False))
-        if not results:
-            self._check_open()
-            raise DroppedError("the batch was dropped: it outlived max_age, or the stream that it was for")
-        return {**{name: column for name, column in batch.items() if name not in inputs}, **results[0]}
+        result = self._run_one(inputs or batch)
+        return {**{name: column for name, column in batch.items() if name not in inputs}, **result}
 
     def borrow(self, shapes: Mapping[str, Sequence[int]] | None = None, *, device: str = "cpu") -> Slot:
         """Shareable input arrays to decode into. Waits while all slots are out, unless the stage drops items.
@@ -230,7 +238,7 @@ class InferenceStage:
         return self._slots.free
 
     def stats(self) -> StageStats:
-        return self._intake.meter.read(sum(flow.depth for flow in self._running.flows()))
+        return self._intake.meter.read(self._running.depth())
 
     def close(self, drain: bool = True) -> None:
         """Take no more items, and wake all who wait in `borrow` or `submit`. Harmless to repeat.
@@ -243,7 +251,7 @@ class InferenceStage:
             flow.finish() if drain else flow.stop()
         if self._running.pusher and drain:
             self._running.pusher.join()
-        if self._owns_client and not any(flow.depth for flow in self._running.flows()):
+        if self._owns_client and not self._running.depth():
             self._client.close()
 
     def __enter__(self: SomeStage) -> SomeStage:
@@ -251,6 +259,27 @@ class InferenceStage:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.close(drain=kind is None)
+
+    def _run_one(self, inputs: Inputs) -> Result:
+        intake, calls = self._intake, self._running.calls
+        work = intake.open(inputs, 0, None, changes_thread=False)
+        if work.outcome is None and work.form.is_request and not intake.sheds:
+            try:  # A flow would cost as much as a small request.
+                calls.add(work)
+                intake.call(work, self._check_open)
+            finally:
+                calls.discard(work)
+        else:
+            with closing(self._new_flow(True)) as flow:
+                flow.admit(work)
+                flow.seal()
+                list(flow.outcomes())
+        try:
+            if isinstance(work.outcome, Exception):
+                raise work.outcome
+            return work.outcome
+        finally:
+            work.outcome = None  # An error's traceback holds this frame.
 
     def _new_flow(self, ordered: bool) -> Flow:
         self._check_open()

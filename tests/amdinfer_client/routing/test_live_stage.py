@@ -5,7 +5,6 @@ import itertools
 import queue
 import random
 import signal
-import sqlite3
 import subprocess
 import sys
 import threading
@@ -95,13 +94,29 @@ class TestLiveSources:
         frames.put(None)
         assert list(results) == []
 
-    def test_a_source_that_is_bound_to_its_thread_can_stay_there(self, http):
-        rows = sqlite3.connect(":memory:").execute("values (1), (2), (3)")
-        assert values(InferenceStage(http, "probe").map(({"x": row} for row in rows), live=False)) == [
-            2,
-            3,
-            4,
-        ]
+    def test_no_wake_up_is_lost_whatever_the_timing(self, http):
+        """A lost one would stop the stream for good: a source with no room has nothing else to wait for."""
+
+        def dawdling(things, seed):
+            rng = random.Random(seed)
+            for thing in things:
+                if rng.random() < 0.1:
+                    time.sleep(rng.choice([0, 1e-4, 3e-4, 1e-3]))
+                yield thing
+
+        def stream(width, delay):
+            stage = InferenceStage(http, "rows", max_in_flight=width, batch_size=2, max_delay=delay)
+            results = stage.map(dawdling((x(n, 2) for n in range(700)), width))
+            done.put(values(dawdling(results, -width)))
+
+        done, usual = queue.SimpleQueue(), sys.getswitchinterval()
+        sys.setswitchinterval(1e-6)
+        try:
+            for options in ((2, None), (3, None), (1, 60)):
+                threading.Thread(target=stream, args=options, daemon=True).start()
+                assert done.get(timeout=60) == list(range(0, 1400, 2))
+        finally:
+            sys.setswitchinterval(usual)
 
     def test_a_flood_does_not_crowd_out_another_source(self, http, collect):
         ready = threading.Barrier(2, timeout=30)
@@ -469,6 +484,20 @@ class TestStoppingAndSharing:
             stage.close()
             gate.open()
         assert values(results.result()) == [1, 2, 3]
+
+    def test_a_call_is_counted_like_any_item(self, http, transport, gate):
+        stage = InferenceStage(http, "probe", transport=transport, parameters=gate.parameters)
+        with ThreadPoolExecutor(1) as thread:
+            call = thread.submit(stage, x(1, 10_000))
+            wait_until(gate.runs)
+            assert stage.stats().depth == 1
+            gate.open()
+        assert values([call.result()]) == [2]
+        for bad in (x(-1), {"x": np.ones(1, np.int8)}, {"x": object()}):
+            with pytest.raises(amd.RequestRejectedError) as caught:
+                stage(bad)
+            assert caught.value.index == 0
+        assert stage.stats()[:5] == (1, 3, 0, 2 if transport in ("wire", "triton-shm") else 1, 0)
 
     def test_four_threads_borrow_from_and_map_over_one_stage(self, http):
         stage = InferenceStage(http, "probe", max_in_flight=4, timeout=30)
