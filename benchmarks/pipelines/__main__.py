@@ -1,4 +1,4 @@
-"""Three live pipelines, beside their rivals. Ten minutes of cameras: `cameras --camera-seconds 600`."""
+"""Three live pipelines and their rivals. Ten minutes of cameras: `cameras --camera-seconds 600 --alone`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; default: all")
     parser.add_argument("--seconds", type=float, default=3, help="for each rival")
     parser.add_argument("--camera-seconds", type=float, default=10, help="for the stage's cameras")
+    parser.add_argument("--alone", action="store_true", help="run the cameras without their rivals")
     parser.add_argument("--dora", action="store_true", help="install dora-rs from PyPI, and run it too")
     options = parser.parse_args()
     if unknown := set(options.jobs) - JOBS.keys():

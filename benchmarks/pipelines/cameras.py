@@ -46,17 +46,23 @@ def add_model(repository: Path) -> None:
 
 
 def run(report: Report, server: Any, repository: Path, options: Namespace) -> None:
-    ages, shares, growth = staged(server, options.camera_seconds)
-    report.row("cameras: InferenceStage", describe_ages(ages))
+    ages, shares, dropped, memory = staged(server, options.camera_seconds)
+    late = sum(age > 3 * MODEL_SECONDS for age in ages)
+    report.row("cameras: InferenceStage", f"{describe_ages(ages)}, {late} over 3 runs; {dropped} dropped")
     report.row("cameras: InferenceStage, results of each camera", str(sorted(shares.values())))
-    report.row("cameras: Morpheus-style loop", describe_ages(morpheus_style(server, options.seconds)))
-    report.row("cameras: multiprocessing, dropping when full", describe_ages(by_hand(options.seconds)))
+    tenths = [max(tenth) / 1e6 for tenth in np.array_split(memory, min(len(memory), 10))]
+    report.row("cameras: InferenceStage, peak MB in each tenth", " ".join(f"{peak:.1f}" for peak in tenths))
+    if not options.alone:
+        report.row("cameras: Morpheus-style loop", describe_ages(morpheus_style(server, options.seconds)))
+        report.row("cameras: multiprocessing, dropping when full", describe_ages(by_hand(options.seconds)))
     report.target("cameras: the oldest result, in model runs", max(ages) / MODEL_SECONDS, at_most=3)
-    report.target(f"cameras: MB of growth in {options.camera_seconds:g} s", growth / 1e6, at_most=8)
+    report.target(
+        f"cameras: MB of growth in {options.camera_seconds:g} s", max(tenths) - tenths[0], at_most=8
+    )
 
 
-def staged(server: Any, seconds: float) -> tuple[list[float], Counter[int], int]:
-    """The growth is that of this process and the worker, after the first tenth."""
+def staged(server: Any, seconds: float) -> tuple[list[float], Counter[int], int, list[int]]:
+    """The memory of this process and the worker is sampled while the stream runs: its end frees a leak."""
 
     def camera(number: int) -> Iterator[Item]:
         for due in captures(number, seconds):
@@ -67,17 +73,16 @@ def staged(server: Any, seconds: float) -> tuple[list[float], Counter[int], int]
     def memory() -> int:
         return sum(status_bytes(pid, field) for pid in pids for field in ("RssAnon", "RssShmem"))
 
-    pids, ages, shares, early = [os.getpid(), *server.worker_pids("slow")], [], Counter(), 0
+    pids, ages, shares, samples = [os.getpid(), *server.worker_pids("slow")], [], Counter(), []
     with InferenceStage(server.http, "slow", overload="latest", max_age=1.2 * MODEL_SECONDS) as stage:
         list(stage.map([stage.borrow({"x": (LENGTH,)})]))
-        start = time.monotonic()
         for result in stage.map(*map(camera, range(CAMERAS))):
             ages.append(time.monotonic() - result.context)
             assert result["y"] == result.source
             shares[result.source] += 1
-            if not early and result.context > start + seconds / 10:
-                early = memory()
-    return ages, shares, memory() - early
+            if len(ages) % 25 == 1:
+                samples.append(memory())
+    return ages, shares, stage.stats().dropped, samples
 
 
 def morpheus_style(server: Any, seconds: float) -> list[float]:

@@ -44,7 +44,10 @@ def log():
     rows, answers = {}, inputs()
     node.send_output("out", pyarrow.array(loads.FEATURES[0]))
     next(answers)
-    for label, size, window in (("one record a message", 1, 8), ("batched by hand", loads.BATCH, 4)):
+    for label, size, window in (
+        ("one record a message", 1, 8),
+        ("batched by hand", loads.BATCH, loads.IN_FLIGHT),
+    ):
         latencies, sent, source, start = [], [], loads.records(SECONDS), now()
         while (batch := list(islice(source, size))) or sent:
             if batch:

@@ -11,7 +11,7 @@ CAMERAS, CAMERA_SHAPE, MODEL_SECONDS = 4, (480, 640, 3), 0.02
 FRAMES = {"1080p": (1080, 1920, 3), "4K": (2160, 3840, 3)}
 FEATURES = np.random.default_rng(0).random((1000, 8), np.float32)
 WEIGHTS = np.linspace(-1, 1, 8, dtype=np.float32)
-BATCH = 128
+BATCH, IN_FLIGHT = 256, 2
 
 
 def captures(camera: int, seconds: float) -> Iterator[float]:
@@ -29,7 +29,8 @@ def records(seconds: float, per_second: float | None = None) -> Iterator[tuple[n
     while (due := time.monotonic()) < start + seconds:
         if per_second:
             due = start + count / per_second
-            time.sleep(max(due - time.monotonic(), 0))
+            if (early := due - time.monotonic()) > 0:  # Even `sleep(0)` takes the timer's slack, 50 µs.
+                time.sleep(early)
         for row in rows[count % 1000 : count % 1000 + 50]:
             yield row, due
         count += 50

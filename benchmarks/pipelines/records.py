@@ -16,13 +16,13 @@ import numpy as np
 
 from amdinfer_client import InferenceStage, Item
 from benchmarks.harness import Report
-from benchmarks.pipelines.loads import BATCH, FEATURES, WEIGHTS, describe_records, records
+from benchmarks.pipelines.loads import BATCH, FEATURES, IN_FLIGHT, WEIGHTS, describe_records, records
 from benchmarks.plain_triton import PlainTriton
 from tests.support.onnx_models import write_onnx
 
 GRAPH = f"""(float[n, 8] x) => (float[n] y) <float[8] w = {{{", ".join(map(str, WEIGHTS))}}}>
 {{ z = MatMul(x, w) y = Sigmoid(z) }}"""
-IN_FLIGHT, PACE = 4, 100_000
+PACE = 100_000
 now = time.monotonic
 
 
