@@ -1,31 +1,42 @@
-"""Hands `stub_site` the configs that are complete already, so that auto-complete need not import a model."""
+"""The configs as Triton completed them, which `stub_site` repeats at a restart in place of the model."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-Configs = Mapping[int, Mapping[str, Any]]
-"""The fields that auto-complete would set, by version."""
-
-
-def offer(folder: Path, name: str, configs: Configs) -> None:
-    for version, fields in configs.items():
-        # The auto-complete stub is known by having the model's name. An instance has GROUP_NUMBER.
-        if all(group["name"] != name.rpartition("_")[0] for group in fields.get("instance_group", ())):
-            with contextlib.suppress(OSError):  # With the disk full, the load is only slower.
-                (draft := folder / f".{name}").write_text(json.dumps(fields))
-                draft.replace(folder / f"{name}.{version}")
+from amdinfer_client.admin import CONTROL_MODEL
+from amdinfer_server.errors import ServerError
+from amdinfer_server.supervisor.session import Session
+from amdinfer_server.supervisor.table import Endpoint
 
 
-@contextlib.contextmanager
-def offering(folder: Path, name: str, configs: Configs) -> Iterator[None]:
-    offer(folder, name, configs)
-    try:
-        yield
-    finally:
-        for version in configs:
-            (folder / f"{name}.{version}").unlink(missing_ok=True)
+class CompletedConfigs:
+    """A file for each endpoint, with the fields that auto-complete is to set in each version."""
+
+    def __init__(self, folder: Path, has_other_loaders: bool) -> None:
+        self._folder = folder
+        self._has_other_loaders = has_other_loaders
+        self._write(CONTROL_MODEL, {1: {}})
+
+    def note(self, endpoint: Endpoint, session: Session) -> None:
+        """After a good load. Nothing is kept unless a restart is sure to get the same files."""
+        name, recipe, entry = endpoint.name, endpoint.recipe, endpoint.entry
+        if not entry or entry.warnings or recipe.is_remote or recipe.steps or self._has_other_loaders:
+            return
+        with contextlib.suppress(ServerError, OSError):  # Its restart is then only slower.
+            configs = {version: session.config(name, str(version)) for version in recipe.versions}
+            groups = {group["name"] for each in configs.values() for group in each.get("instance_group", ())}
+            # The auto-complete stub is known by having the model's name. An instance's is GROUP_NUMBER.
+            if name.rpartition("_")[0] not in groups:
+                self._write(name, configs)
+
+    def drop(self, name: str) -> None:
+        if name != CONTROL_MODEL:
+            (self._folder / name).unlink(missing_ok=True)
+
+    def _write(self, name: str, configs: object) -> None:
+        draft = self._folder / f".{name}"
+        draft.write_text(json.dumps(configs))
+        draft.replace(self._folder / name)

@@ -13,6 +13,7 @@ from amdinfer_server.repository.entries import Entry
 from amdinfer_server.repository.recipes import Recipe
 from amdinfer_server.repository.view import View
 from amdinfer_server.supervisor.caching import CacheOwners, uses_cache
+from amdinfer_server.supervisor.completed import CompletedConfigs
 from amdinfer_server.supervisor.failures import Failures
 from amdinfer_server.supervisor.instances import Instances, retire
 from amdinfer_server.supervisor.options import Options
@@ -35,6 +36,7 @@ class Endpoints:
         self._table = Table(options.endpoint_limit)
         self._options, self._grants = options, workspace.grants
         self._cache = CacheOwners()
+        self._completed = CompletedConfigs(workspace.completed, options.has_repository_key)
         self.get, self.find = self._table.get, self._table.find
 
     def loaded(self) -> list[Endpoint]:
@@ -157,6 +159,7 @@ class Endpoints:
     def forget(self, endpoint: Endpoint, cause: str | None = None) -> None:
         """Drop an endpoint that Triton does not hold."""
         self._view.remove(endpoint.name)
+        self._completed.drop(endpoint.name)
         if cause:
             self.failures.note(endpoint.name, cause)
         self._table.drop(endpoint)
@@ -182,6 +185,7 @@ class Endpoints:
                 self._switch(endpoint, instances, recipe, entry)
             except ServerError as error:
                 failure = self._view.in_users_terms(error)
+                self._completed.drop(endpoint.name)
                 self._restore(endpoint)
                 if made and made is not endpoint.entry:
                     made.close()
@@ -189,18 +193,21 @@ class Endpoints:
             finally:
                 endpoint.wanted, endpoint.is_loading = max(endpoint.instances, 1), False
 
-    def note_workers(self, endpoints: list[Endpoint]) -> None:
+    def note_loaded(self, endpoints: list[Endpoint], session: Session) -> None:
         """Done after a load, since a worker has no pulse while it is being restarted."""
         for endpoint in endpoints:
             endpoint.runs_worker = bool(self.instances.of(endpoint.name))
             if endpoint.runs_worker and endpoint.entry:
                 endpoint.entry.keep_named_files(endpoint.recipe, self._readable_folders())
+            self._completed.note(endpoint, session)
 
     def _switch(self, endpoint: Endpoint, instances: int, recipe: Recipe, new_entry: Entry | None) -> None:
         name, entry, session = endpoint.name, new_entry or endpoint.entry, self._session(None)
         assert entry
         # Read before Triton can see the new files, so that none of these can have them.
         running = self.instances.of(name)
+        if new_entry or recipe != endpoint.recipe:
+            self._completed.drop(name)
         if not new_entry:
             self._view.secure(name)
         self._view.show(name, entry, recipe, instances)
@@ -212,7 +219,7 @@ class Endpoints:
             retire(running, () if new_entry else recipe.versions)
         endpoint.instances, endpoint.recipe, endpoint.entry = instances, recipe, entry
         endpoint.outage = None
-        self.note_workers([endpoint])
+        self.note_loaded([endpoint], session)
         if session.is_ending:  # Its successor may have read the table a moment too soon.
             self._load_in_triton(self._session(None), name, recipe)
 

@@ -9,11 +9,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 
 from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import ServerError
-from amdinfer_server.supervisor import completed
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.options import Options
 from amdinfer_server.supervisor.session import Session
@@ -55,10 +53,7 @@ class Recovery:
         endpoints: Endpoints,
         replace_triton: Callable[[Session, str, list[str]], None],
         options: Options,
-        completed_folder: Path,
     ) -> None:
-        self._completed_folder = completed_folder
-        self._has_other_loaders = options.has_repository_key
         self._endpoints = endpoints
         self._replace_triton = replace_triton
         self._limit = options.restart_limit
@@ -106,7 +101,6 @@ class Recovery:
             limit = float("inf") if name == CONTROL_MODEL else self._limit
             backoff = self._backoffs.setdefault(endpoint, Backoff(limit))
             problem = f"the worker of '{name}' {cause}"
-            configs = self._completed_configs(endpoint, session) if stub else {}
             # Triton keeps a little of each worker that died with requests, and only its restart frees that.
             if (zombies := session.stubs.dead_count()) > self._zombie_limit:
                 self._replace_triton(
@@ -118,10 +112,9 @@ class Recovery:
                 log.warning("%s; restarting it", problem)
                 time.sleep(delay)
                 try:
-                    with completed.offering(self._completed_folder, name, configs):
-                        self._endpoints.resize(endpoint, endpoint.instances)
+                    self._endpoints.resize(endpoint, endpoint.instances)
                 except ServerError as error:
-                    problem, configs = str(error), {}
+                    problem = str(error)
                     continue
                 backoff.started(time.monotonic())
                 self.restarts[name] += 1
@@ -131,19 +124,3 @@ class Recovery:
             )
             log.error("%s", problem)
             self._endpoints.forget(endpoint, problem)
-
-    def _completed_configs(self, endpoint: Endpoint, session: Session) -> completed.Configs:
-        """Those that Triton holds, if the restart is sure to get the files that they were made from."""
-        entry, name, recipe = endpoint.entry, endpoint.name, endpoint.recipe
-        if (
-            not entry
-            or entry.warnings
-            or recipe.is_remote
-            or self._has_other_loaders
-            or name == CONTROL_MODEL
-        ):
-            return {}
-        try:
-            return {version: session.config(name, str(version)) for version in recipe.versions}
-        except ServerError:
-            return {}

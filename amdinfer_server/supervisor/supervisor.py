@@ -16,15 +16,17 @@ from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import is_remote
 from amdinfer_server.repository.recipes import folder_recipe
 from amdinfer_server.repository.view import View
-from amdinfer_server.supervisor import completed
+from amdinfer_server.supervisor import completer
 from amdinfer_server.supervisor.endpoints import Endpoint, Endpoints
 from amdinfer_server.supervisor.launcher import Launcher
 from amdinfer_server.supervisor.options import Listener, Options
 from amdinfer_server.supervisor.recovery import Backoff, Recovery
 from amdinfer_server.supervisor.session import Session, died_while_loading
 from amdinfer_server.supervisor.workspace import Workspace
+from amdinfer_server.triton.stub_site import COMPLETER
 
 _HURRIED_DRAIN_SECONDS = 3
+_MANY_MODELS = 3
 _CONTROL_FOLDER = Path(__file__).resolve().parent / "control_model"
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,7 @@ class Supervisor:
         self.view = View(workspace.endpoints, options.copy_limit_mb << 20, options.has_repository_key)
         (workspace.grants / "copies").symlink_to(self.view.copies)  # They stand in for the repositories.
         self.endpoints = Endpoints(self.view, workspace, self.session, options)
-        self.recovery = Recovery(self.endpoints, self._replace, options, workspace.completed)
-        completed.offer(workspace.completed, CONTROL_MODEL, {1: {}})
+        self.recovery = Recovery(self.endpoints, self._replace, options)
         self.triton_restarts = 0
         self.stop_requests = 0
         self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -53,7 +54,12 @@ class Supervisor:
         """The first start of a command-line server, where a model that fails to load may end it."""
         with self._transition:
             self._enrol_control()
-            for endpoint in self._launch(self.endpoints.loaded(), self.options.exit_on_error):
+            with contextlib.ExitStack() as stack:
+                if len(list(self.view.path.glob("*/[0-9]*/*.onnx"))) >= _MANY_MODELS:
+                    socket = self.workspace.completed / COMPLETER
+                    stack.enter_context(completer.running(socket, self._launcher.environment()))
+                missing = self._launch(self.endpoints.loaded(), self.options.exit_on_error)
+            for endpoint in missing:
                 if endpoint.name == CONTROL_MODEL:
                     raise ServerError(
                         f"the server's own model '{CONTROL_MODEL}' did not load; the log says why"
@@ -229,7 +235,7 @@ class Supervisor:
                 raise self.view.in_users_terms(error) from None
             raise
         session.stubs.mark_serving(*states)
-        self.endpoints.note_workers(endpoints)
+        self.endpoints.note_loaded(endpoints, session)
         self._session, self._has_started = session, True
         return [endpoint for endpoint in endpoints if wording.READY not in states.get(endpoint.name, ())]
 

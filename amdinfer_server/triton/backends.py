@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 from amdinfer_server.errors import ServerError
+from amdinfer_server.triton.stub_site import BACKEND_MARK
 
 PREFIX = "amdinfer_"
 # Triton sends a model to these names by its platform or its file. Where NVIDIA's backend is there, it stays.
 _STAND_INS = {"onnxruntime": "onnxruntime", "pytorch": "ptzendnn", "tensorflow": "tfzendnn"}
-_MARK = ".amdinfer-backend"
 _MARK_OF_0_1 = "worker_kit"
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -28,7 +28,7 @@ def worker_names() -> list[str]:
 
 
 def is_ours(backend_folder: Path) -> bool:
-    return any((backend_folder / mark).exists() for mark in (_MARK, _MARK_OF_0_1))
+    return any((backend_folder / mark).exists() for mark in (BACKEND_MARK, _MARK_OF_0_1))
 
 
 def install_backends(directory: Path) -> list[str]:
@@ -43,6 +43,6 @@ def install_backends(directory: Path) -> list[str]:
     for name, source in sources.items():
         shutil.rmtree(directory / name, ignore_errors=True)
         (directory / name).mkdir(parents=True)
-        (directory / name / _MARK).touch()
+        (directory / name / BACKEND_MARK).touch()
         shutil.copyfile(source / "model.py", directory / name / "model.py")
     return sorted(sources)

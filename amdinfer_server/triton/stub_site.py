@@ -3,6 +3,7 @@
 It may run in a model's own environment, and so imports nothing of ours.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -15,8 +16,9 @@ import types
 
 CLOSE_SIGNAL = signal.SIGRTMIN + 7
 EXIT_WITH_PYTHON = "AMDINFER_STUB_EXITS_WITH_PYTHON"
-COMPLETED = "completed"
-"""A folder beside the one that holds this file."""
+COMPLETED, COMPLETER = "completed", ".socket"
+"""A folder beside the one that holds this file, and a socket in it. See the supervisor's modules so named."""
+BACKEND_MARK = ".amdinfer-backend"
 _REMEDY = (
     "this Triton's Python backend garbles arrays under NumPy {}. Install 'numpy<2' beside it, "
     "use Triton 2.52 or later, or set AMDINFER_TRITON=embedded"
@@ -69,29 +71,57 @@ def _change_to_the_stub_for_this_numpy() -> None:
             os.execve(other, _of_this_process("cmdline"), environment)
 
 
-def _complete_from_record() -> bool:
-    """Whether this is an auto-complete stub whose answer the supervisor has. It then imports no model."""
+def _shorten_auto_complete() -> bool:
+    """Whether this is an auto-complete stub that gets its answer elsewhere, and so imports no model."""
     _, model_file, *_, name, backend = _of_this_process("cmdline")[:10]
     *_, model, version, file = model_file.split("/")
-    record = os.path.join(os.path.dirname(os.path.dirname(__file__)), COMPLETED, f"{model}.{version}")
-    if name != model or not os.path.exists(record):
+    if name != model:
         return False
     import json
 
-    with open(record) as text:
-        fields = json.load(text)
+    completed = os.path.join(os.path.dirname(os.path.dirname(__file__)), COMPLETED)
+    completer, fields = os.path.join(completed, COMPLETER), None
+    with contextlib.suppress(OSError), open(os.path.join(completed, model)) as record:
+        fields = json.load(record).get(version)
+    is_ours = os.path.exists(os.path.join(backend, BACKEND_MARK))
+    if is_ours or fields is not None:
+        # The load waits for its end, and no user's code has left anything for Python to take apart.
+        atexit.register(os._exit, 0)
+        atexit.register(sys.stdout.flush)
+    if fields is None and not (is_ours and backend.endswith("onnxruntime") and os.path.exists(completer)):
+        return False
 
-    def complete(config):  # type: ignore[no-untyped-def]
-        config.as_dict().update(fields)
+    def complete(config: types.SimpleNamespace) -> object:
+        try:
+            known = (
+                _ask(completer, os.path.dirname(model_file), config.as_dict()) if fields is None else fields
+            )
+        except (OSError, ValueError):
+            del sys.modules["numpy"], sys.modules["model"]
+            sys.path.insert(0, backend)
+            return importlib.import_module("model").TritonPythonModel.auto_complete_config(config)
+        config.as_dict().update(known)
         return config
 
     stand_in = types.ModuleType("model")
-    stand_in.__dict__["TritonPythonModel"] = types.SimpleNamespace(auto_complete_config=complete)
-    # Triton's own module takes only the names of types from NumPy.
-    stand_in.__dict__["__getattr__"] = lambda _: None
+    # It also stands in for NumPy, of which Triton's own module then reads only the names of types.
+    vars(stand_in).update(
+        TritonPythonModel=types.SimpleNamespace(auto_complete_config=complete), __getattr__=lambda _: None
+    )
     names = ["model"] if backend != "DEFAULT" else [version, f"{version}.{file.removesuffix('.py')}"]
     sys.modules.update(dict.fromkeys([*names, "numpy"], stand_in))
     return True
+
+
+def _ask(path: str, *request: object) -> object:
+    import json
+    import socket
+
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile() as reply:
+        connection.connect(path)
+        connection.sendall(json.dumps(request).encode())
+        connection.shutdown(socket.SHUT_WR)
+        return json.load(reply)
 
 
 class _NoBytecode(machinery.SourceFileLoader):
@@ -146,11 +176,11 @@ def _step_aside() -> None:
 if __name__ == "sitecustomize":
     _step_aside()
     if "c_python_backend_utils" in sys.builtin_module_names:
-        is_recorded = _complete_from_record()
-        if not is_recorded:
+        is_shortened = _shorten_auto_complete()
+        if not is_shortened:
             _change_to_the_stub_for_this_numpy()
         _write_no_bytecode_beside(_of_this_process("cmdline")[1])
-        sys.meta_path.insert(0, _Imports(checks_numpy=not is_recorded))
+        sys.meta_path.insert(0, _Imports(checks_numpy=not is_shortened))
         ctypes.CDLL(None).signal(CLOSE_SIGNAL, _close)
         if os.environ.pop(EXIT_WITH_PYTHON, ""):
             ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).exit)  # With any status: Triton does not read it.

@@ -107,10 +107,12 @@ def test_a_restart_keeps_the_completed_config_and_only_a_load_completes_it_again
     with RunningServer(tmp_path / "models") as server, HttpClient(server.http) as client:
         victim, config = call(client, "counted"), client._protocol.model_config("counted", "", None)
         assert imports.read_text() == ".."
-        kill(victim)
-        wait_until(lambda: isinstance(outcome_of(call, client, "counted"), int))
-        assert imports.read_text() == "..."
-        assert client._protocol.model_config("counted", "", None) == config
+        for pid, so_far in ((victim, "..."), (server.triton_pid, "....")):
+            (old,) = server.worker_pids("counted")
+            kill(pid)
+            wait_until(lambda old=old: is_gone(old) and isinstance(outcome_of(call, client, "counted"), int))
+            assert imports.read_text() == so_far
+            assert client._protocol.model_config("counted", "", None) == config
         source.write_text(source.read_text().replace('"pid"', '"process"'))
         client.modelLoad("counted")
         assert list(client.infer("counted", {"seconds": np.zeros(1)})) == ["process"]
