@@ -100,6 +100,13 @@ class AddOne(Worker):
         return out
 
 
+class Mirror(Worker):
+    """Returns the tensors that its config lists."""
+
+    def run(self, inputs, out):
+        return inputs
+
+
 class Count(StreamingWorker):
     """Counts up to `n` in pairs, and notes in the file `closed` that it has ended."""
 
