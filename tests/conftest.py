@@ -1,5 +1,6 @@
 """Options that all tests share."""
 
+import gc
 import os
 import sys
 from functools import cache
@@ -18,6 +19,20 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+# Slow files go first and quick ones last, so that the parallel runs end together.
+_FIRST = ("test_huggingface", "test_ray", "test_stage", "test_recovery", "test_installed", "test_served")
+_LAST = ("tests/model_runtime/", "tests/shm/", "tests/fuzz/")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the files by their number of tests.
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.nodeid.startswith(_LAST) - (item.path.stem in _FIRST))
+    gc.freeze()  # With PyTorch imported, each full collection would take a good part of a second.
 
 
 @cache
