@@ -66,6 +66,7 @@ def onnx_options(settings: Settings, provider: str, own: Mapping[str, str]) -> O
         {_SHRINKAGE: shrinkage} if shrinkage else {},
         accelerators.get("cuda", {}),
         operator_libraries(settings),
+        follow_default_stream=True,  # That is where the adapter queues uploads and callers' fences.
     )
 
 

@@ -87,6 +87,22 @@ def finish_queued_work(device_id: int) -> None:
         _call("cuCtxSynchronize")
 
 
+@functools.cache
+def following_stream(device_id: int) -> int:
+    """A stream whose work starts only after all that was queued earlier on the default stream."""
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    # Never released, as the stream would go with its context.
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _handle(device_id))
+    with _on_gpu(device_id):
+        _call("cuStreamCreate", ctypes.byref(stream), 0)  # That is, not CU_STREAM_NON_BLOCKING.
+    return stream.value or 0
+
+
+def finish_stream(stream: int, device_id: int) -> None:
+    with _on_gpu(device_id):
+        _call("cuStreamSynchronize", ctypes.c_void_p(stream))
+
+
 @contextlib.contextmanager
 def _on_gpu(device_id: int) -> Iterator[None]:
     device, context = _handle(device_id), ctypes.c_void_p()

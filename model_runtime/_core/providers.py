@@ -7,9 +7,10 @@ import functools
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from model_runtime._core.cuda import following_stream
 from model_runtime._errors import DeviceUnavailableError, ModelFileError
 from model_runtime.popef import Model
 
@@ -74,6 +75,8 @@ class OnnxOptions:
     cuda_options: Mapping[str, Any] = field(default_factory=dict)
     """With tensorrt: for the CUDA provider, which runs the nodes that TensorRT declines."""
     operator_libraries: Sequence[str] = ()
+    follow_default_stream: bool = False
+    """With tensorrt: order each run after CUDA's default stream, and wait for no other work on the GPU."""
 
     def __post_init__(self) -> None:
         provider = self.provider.strip().lower().removesuffix("executionprovider")
@@ -124,6 +127,17 @@ def tensorrt_version() -> int:
     except OSError:
         return 0
     return int(core.getInferLibVersion())
+
+
+def behind_default_stream(device_id: int, options: OnnxOptions) -> tuple[int, OnnxOptions]:
+    """A stream for TensorRT, and the options that give it. CUDA's provider runs what TensorRT declines."""
+    key = "user_compute_stream"
+    if key in options.provider_options or key in options.cuda_options:
+        raise ValueError(f"follow_default_stream chooses the stream; leave {key} out")
+    require_provider("tensorrt")
+    stream = following_stream(device_id)
+    own, for_cuda = ({**each, key: str(stream)} for each in (options.provider_options, options.cuda_options))
+    return stream, replace(options, provider_options=own, cuda_options=for_cuda)
 
 
 def open_session(model: Model, name: str, device_id: int, options: OnnxOptions) -> Any:

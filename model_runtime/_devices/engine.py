@@ -15,7 +15,13 @@ from model_runtime._core import cuda as _cuda
 from model_runtime._core.arrays import Array, address_of, at_address, overlap
 from model_runtime._core.contract import Feeds, Room, Targets, uses_gpu_memory
 from model_runtime._core.cuda import CudaArray
-from model_runtime._core.providers import PROVIDERS, OnnxOptions, import_onnxruntime, open_session
+from model_runtime._core.providers import (
+    PROVIDERS,
+    OnnxOptions,
+    behind_default_stream,
+    import_onnxruntime,
+    open_session,
+)
 from model_runtime._core.tensor_spec import TensorSpec, is_native
 from model_runtime._devices.device import Device
 from model_runtime._devices.direct import DirectRuns
@@ -50,6 +56,9 @@ class Engine:
         if PROVIDERS[provider].device_kind != device.kind:
             raise ValueError(f"provider '{provider}' cannot run on {device!r}")
         options = replace(options, provider_options={**device._options, **options.provider_options})
+        self._stream = 0
+        if provider == "tensorrt" and options.follow_default_stream:
+            self._stream, options = behind_default_stream(device.ordinal, options)
         self._wrapper = open_session(model, provider, device.ordinal, options)
         self._session = self._wrapper._sess
         self._accelerated = provider != "cpu"
@@ -151,7 +160,7 @@ class Engine:
                 device = self._host if type(target) is np.ndarray else self._device_of(name, target)
                 binding.bind_output(name, device, self._types[name], target.shape, address)
 
-        if self._accelerated:
+        if self._accelerated and not self._stream:
             self._synchronize(binding.synchronize_inputs)  # The caller's kernels may still be writing.
         self._session.run_with_iobinding(binding, self.run_options)
         if self._accelerated:
@@ -168,11 +177,13 @@ class Engine:
         return results
 
     def _synchronize(self, through_provider: Callable[[], None]) -> None:
-        """TensorRT's provider ignores that call, and runs on a stream that waits for no other."""
-        if self._is_tensorrt and self._gpu_id is not None:
-            _cuda.finish_queued_work(self._gpu_id)
-        else:
+        """TensorRT's provider ignores that call, and its own stream waits for no other."""
+        if not self._is_tensorrt or self._gpu_id is None:
             through_provider()
+        elif self._stream:
+            _cuda.finish_stream(self._stream, self._gpu_id)
+        else:
+            _cuda.finish_queued_work(self._gpu_id)
 
     def _may_write(self, name: str, target: Array, feeds: Feeds) -> bool:
         """Whether ONNX Runtime can fill `target` itself. It does not expect to overwrite an input."""

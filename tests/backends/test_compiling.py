@@ -12,7 +12,15 @@ from amdinfer_server.cli.doctor import NOTE, OK, gpu
 from amdinfer_worker.config import complete, settings_from
 from amdinfer_worker.onnx_serving.compiling import compiling
 from amdinfer_worker.onnx_serving.session import Session
-from model_runtime import DeviceFaultError, ExecutionError, OnnxOptions, available_providers
+from model_runtime import (
+    DeviceFaultError,
+    ExecutionError,
+    ModelRunner,
+    ModelRunnerConfig,
+    OnnxOptions,
+    available_providers,
+)
+from model_runtime._core.providers import behind_default_stream
 from model_runtime._devices.engine import _failure
 from model_runtime.popef import Model
 from tests.support.onnx_models import DOUBLE, write_onnx
@@ -105,14 +113,23 @@ def test_doctor_runs_a_provider_rather_than_trust_its_name():
     assert (good.status, bad.status) == (OK, NOTE) and "has no" in bad.detail
 
 
+def test_a_stream_of_the_callers_own_is_not_replaced_silently():
+    options = OnnxOptions("tensorrt", cuda_options={"user_compute_stream": "7"}, follow_default_stream=True)
+    with pytest.raises(ValueError, match="leave user_compute_stream out"):
+        behind_default_stream(0, options)
+
+
 @pytest.mark.gpu
-def test_tensorrt_waits_for_a_copy_that_is_still_queued(loaded):
+@pytest.mark.parametrize("follows", [True, False])
+def test_tensorrt_waits_for_a_copy_that_is_still_queued(loaded, follows):
     import cupy
 
     if "tensorrt" not in available_providers():
         pytest.skip("needs an onnxruntime with the tensorrt provider")
-    session = Session(*loaded(DOUBLE, batch_size=8), "tensorrt")
+    config = ModelRunnerConfig(onnx=OnnxOptions("tensorrt", 0, follow_default_stream=follows))
     x, busy = cupy.zeros((8, 4), np.float32), cupy.ones((8192, 8192), np.float32)
-    with cupy.cuda.Stream(non_blocking=True):
-        x[...] = (busy @ busy)[:8, :4]
-    assert (cupy.asarray(session.run({"x": x}, {})["y"]) == 2 * 8192).all()
+    with ModelRunner(loaded(DOUBLE)[0], config) as runner:
+        runner.executeInto({"x": x}, None)  # Building the engine would outlast the copy.
+        with cupy.cuda.Stream.null if follows else cupy.cuda.Stream(non_blocking=True):
+            x[...] = (busy @ busy)[:8, :4]
+        assert (cupy.asarray(runner.executeInto({"x": x}, None)["y"]) == 2 * 8192).all()

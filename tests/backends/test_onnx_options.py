@@ -81,7 +81,7 @@ def test_the_graph_level_means_what_it_does_on_triton(configured, level, name):
 def test_accelerators_become_provider_options(configured):
     settings = configured(TENSORRT, "cuda:1", cudnn_conv_algo_search=1, gpu_mem_limit=4096)
     options = onnx_options(settings, gpu_provider(settings), {})
-    assert (options.provider, options.device_id) == ("tensorrt", 1)
+    assert (options.provider, options.device_id, options.follow_default_stream) == ("tensorrt", 1, True)
     expected = {
         "trt_fp16_enable": "True",
         "trt_max_workspace_size": "1024",
