@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_REPOSITORY = "model_repository"
 DEFAULT_SERVER = "127.0.0.1:8000"
 SERVER_VARIABLE = "AMDINFER_SERVER"
+TUNING_SECONDS = 300
 
 # Repeated here, as importing their modules would load NumPy for every `--help`.
 TRANSPORTS = ("wire", "triton-shm", "reference", "lane")

@@ -51,7 +51,11 @@ class Timing:
 
 
 def measure(
-    workload: Workload, transports: Sequence[str], seconds: float, concurrency: int
+    workload: Workload,
+    transports: Sequence[str],
+    seconds: float,
+    concurrency: int,
+    turn: float = _TURN_SECONDS,
 ) -> tuple[list[Timing], dict[str, str]]:
     """The timings, and why each other transport cannot be used."""
     stop = threading.Event()
@@ -77,7 +81,7 @@ def measure(
                 while waiting := [timing for timing in timings if timing.seconds < seconds]:
                     for timing in waiting:
                         bar.set_description_str(f"{timing.transport:>10}", refresh=False)
-                        take_turn(timing, min(seconds - timing.seconds, _TURN_SECONDS))
+                        take_turn(timing, min(seconds - timing.seconds, turn))
                         bar.n = sum(min(each.seconds / seconds, 1) for each in timings) / len(timings)
                         bar.refresh()
             finally:
@@ -112,13 +116,13 @@ def _try_each(workload: Workload, transports: Sequence[str]) -> tuple[list[Timin
             refusals[transport] = str(error)
         else:
             first = answer if first is None else first
-            timings.append(Timing(transport, workload.input_bytes, _agree(first, answer)))
+            timings.append(Timing(transport, workload.input_bytes, agree(first, answer)))
     if rejection and not timings:
         raise InvalidRequest(f"{rejection}. Give real values with --input, or other sizes with --shape")
     return timings, refusals
 
 
-def _agree(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:
+def agree(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> bool:
     def close(a: np.ndarray, b: np.ndarray) -> bool:
         if a.shape == b.shape and a.dtype.kind in "fV":
             return bool(np.allclose(in_numpy_type(a), in_numpy_type(b), rtol=1e-3, atol=1e-5, equal_nan=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ import numpy as np
 
 from amdinfer_client import Client, TransportError
 from amdinfer_client.admin import WIRE, Parameters, Signature
+from amdinfer_server.cli.arguments import request_parameters
+from amdinfer_server.cli.inference import requests_for
+from amdinfer_server.cli.served import signature_of
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_server.inputs.made_up import made_up
 from amdinfer_server.inputs.request import Arrays, in_shared_memory, open_inputs
@@ -41,6 +45,15 @@ class Workload:
         for answer in self.client.stream(model, self.arrays, version=version, parameters=self.parameters):
             last = answer
         return last
+
+
+def workload_for(client: Client, model: str, args: argparse.Namespace) -> Workload:
+    signature = signature_of(client, model, args.model_version)
+    requests = requests_for(client, signature, args.input, args)
+    if len(requests.groups) > 1:
+        raise InvalidRequest("a benchmark repeats one request; give each input once")
+    arrays = fill_inputs(signature, requests.read(requests.groups[0]), args.shape, shared=not args.copy)
+    return Workload(client, signature, arrays, request_parameters(args.param))
 
 
 def fill_inputs(

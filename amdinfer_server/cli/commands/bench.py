@@ -1,4 +1,4 @@
-"""`amdinfer bench`: time a served model on each transport."""
+"""`amdinfer bench`: time a served model on each transport, or find its best config."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from amdinfer_server.errors import InvalidRequest, ServerError, require_extra
 
 MAX_CONCURRENCY = 256
 _PLOT_FORMATS = ("png", "svg", "pdf")
+_FOR_TUNING = ("--p99", "--write", "--repository", "--max-seconds")
+_NOT_FOR_TUNING = ("--server", "--api-key-file", "--ca-file", "--cert-file", "--key-file")
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = arguments.add_command(
         subparsers,
         "bench",
-        "time a served model on each transport",
+        "time a served model on each transport, or tune its config",
         "Send one request over and over, and report latency percentiles and throughput for each transport.\n"
         "The transports take turns, so that a noisy moment costs them all alike. Inputs that you do not\n"
         "give are made up.",
@@ -28,6 +30,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             "resnet-50 --plot latency.png",
             "resnet-50 --input cat.jpg --concurrency 8 --transport lane",
             "minilm --shape 16,128",
+            "--tune resnet-50 --p99 200 --write",
         ],
     )
     add = parser.add_argument
@@ -49,12 +52,26 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         help="time only this one, and fail if it cannot be used (repeatable)",
     )
     add("--seconds", type=arguments.seconds, default=2.0, help="for each transport (default: %(default)s)")
-    add("-c", "--concurrency", type=arguments.count, default=1, metavar="N", help="callers (default: 1)")
+    add(
+        "-c",
+        "--concurrency",
+        type=arguments.count,
+        metavar="N",
+        help="callers (default: 1; 1 to 64 with --tune)",
+    )
     add("--copy", action="store_true", help="send ordinary arrays, not ones from shm.empty")
     add("--plot", type=arguments.path, metavar="FILE", help="draw the results in a .png, .svg or .pdf file")
     add("--raw", action="store_true", help="@FILE gives a text input the file's own bytes")
     add("--model-version", default="", metavar="N", help="default: the newest")
     arguments.add_parameter_flag(parser, "the request")
+    add = parser.add_argument_group("tuning a model's config, on a server of its own").add_argument
+    add("--tune", action="store_true", help="try instances, threads and batch sizes, and print the best")
+    add(
+        "--p99", type=_milliseconds, metavar="MS", help="the latency that 99 in 100 requests must keep within"
+    )
+    add("--write", action="store_true", help="store the best in the model's config.pbtxt")
+    add("-r", "--repository", type=arguments.path, help=f"default: {arguments.DEFAULT_REPOSITORY}")
+    add("--max-seconds", type=arguments.seconds, help=f"for all trials (default: {arguments.TUNING_SECONDS})")
     arguments.add_image_flags(parser)
     arguments.add_server_flags(parser)
     parser.set_defaults(run=run)
@@ -65,29 +82,35 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, arguments.shape(shape)
 
 
+def _milliseconds(text: str) -> float:
+    try:
+        return arguments.seconds(text.strip().lower().removesuffix("ms"))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of milliseconds above 0") from None
+
+
 def run(args: argparse.Namespace) -> int:
     from amdinfer_server.cli.bench.measure import measure
-    from amdinfer_server.cli.bench.workload import Workload, fill_inputs
-    from amdinfer_server.cli.inference import requests_for
+    from amdinfer_server.cli.bench.workload import workload_for
     from amdinfer_server.cli.saving import whole_file
-    from amdinfer_server.cli.served import signature_of
 
     _check(args)
+    if args.tune:
+        from amdinfer_server.cli.bench.tune_command import tune
+
+        tune(args)
+        return 0
     with arguments.connect(args) as client, contextlib.ExitStack() as stack:
-        signature = signature_of(client, args.model, args.model_version)
-        requests = requests_for(client, signature, args.input, args)
-        if len(requests.groups) > 1:
-            raise InvalidRequest("a benchmark repeats one request; give each input once")
-        arrays = fill_inputs(signature, requests.read(requests.groups[0]), args.shape, shared=not args.copy)
-        workload = Workload(client, signature, arrays, arguments.request_parameters(args.param))
+        workload = workload_for(client, args.model, args)
+        arrays, concurrency = workload.arrays, args.concurrency or 1
         transports = list(dict.fromkeys(args.transport or arguments.TRANSPORTS))
         picture = stack.enter_context(whole_file(args.plot)) if args.plot else None
-        timings, refusals = measure(workload, transports, args.seconds, args.concurrency)
+        timings, refusals = measure(workload, transports, args.seconds, concurrency)
         if not timings:
             raise ServerError("; ".join(f"{transport}: {why}" for transport, why in refusals.items()))
         report = {
             "model": args.model,
-            "concurrency": args.concurrency,
+            "concurrency": concurrency,
             "inputs": [{"name": n, "dtype": a.dtype.name, "shape": list(a.shape)} for n, a in arrays.items()],
             "input_bytes": workload.input_bytes,
             "transports": {timing.transport: asdict(timing.summary()) for timing in timings},
@@ -105,7 +128,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
-    if args.concurrency > MAX_CONCURRENCY:
+    for flag in _NOT_FOR_TUNING if args.tune else _FOR_TUNING:
+        if getattr(args, flag[2:].replace("-", "_")):
+            why = "does not go with --tune, which runs a server of its own" if args.tune else "needs --tune"
+            raise InvalidRequest(f"{flag} {why}")
+    if args.tune and not args.p99:
+        raise InvalidRequest("--tune needs the latency to keep within, in milliseconds, such as --p99 50")
+    if args.tune and (args.plot or len(args.transport or ()) > 1):
+        raise InvalidRequest("--tune takes no --plot, and at most one --transport")
+    if (args.concurrency or 1) > MAX_CONCURRENCY:
         raise InvalidRequest(f"--concurrency can be up to {MAX_CONCURRENCY}, not {args.concurrency}")
     if args.plot and args.plot.suffix[1:].lower() not in _PLOT_FORMATS:
         raise InvalidRequest(f"--plot must end in .{', .'.join(_PLOT_FORMATS)}")
