@@ -23,6 +23,8 @@ class Grouping(NamedTuple):
 
 
 ON_CPU, ON_ACCELERATOR = Grouping(16, 1024), Grouping(2048, 16384)
+PACKED = Grouping(64, 384)
+"""Only attention sees the padding there, so a group can hold more of it."""
 
 
 def by_length(lengths: Sequence[int], grouping: Grouping) -> Iterator[list[int]]:

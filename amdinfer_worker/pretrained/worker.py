@@ -10,7 +10,7 @@ from amdinfer_worker.loading.extras import require
 from amdinfer_worker.media.images import pixel_limit
 from amdinfer_worker.onnx_serving.model_reader import read_model
 from amdinfer_worker.onnx_serving.session import Session
-from amdinfer_worker.pretrained import photos, tensors, texts
+from amdinfer_worker.pretrained import packed, photos, tensors, texts
 from amdinfer_worker.pretrained.recipe import GRAPH_FILE, GRAPH_OUTPUTS, TOKENIZER_FILE, ImageSteps, Recipe
 
 _USUAL_TEXTS, _USUAL_IMAGES = 128, 16
@@ -36,9 +36,14 @@ class HuggingFaceWorker(Worker):
         else:
             require("PIL.Image")
             self._max_pixels = pixel_limit(settings)
-        graph = read_model(settings.directory / GRAPH_FILE)
-        self._session = Session(graph, settings, settings.text("provider", "").strip())
+        provider = settings.text("provider", "").strip()
+        on_cpu = (provider or settings.device) == "cpu"
+        self._is_packed = on_cpu and (settings.directory / packed.GRAPH_FILE).exists()
+        graph = read_model(settings.directory / (packed.GRAPH_FILE if self._is_packed else GRAPH_FILE))
+        self._session = Session(graph, settings, provider)
         self._grouping = texts.ON_CPU if self._session.provider == "cpu" else texts.ON_ACCELERATOR
+        if self._is_packed:
+            self._grouping = texts.PACKED
         self._encoded = [tensor.name for tensor in tensors.encoded_inputs(recipe)]
         self._raw = [tensor.name for tensor in tensors.raw_inputs(recipe)]
         self._answer = GRAPH_OUTPUTS[recipe.task][1]
@@ -68,6 +73,8 @@ class HuggingFaceWorker(Worker):
         out["token_count"][:] = lengths = list(map(len, encodings))
         for rows in texts.by_length(lengths, self._grouping):
             batch = Inputs(self._tokenizer.tensors([encodings[row] for row in rows]))
+            if self._is_packed:
+                batch |= packed.indices(batch["attention_mask"])
             out[self._answer][rows] = self._session.run_declared(batch, {})[self._answer]
 
     def _run_images(self, files: np.ndarray, steps: ImageSteps, scores: np.ndarray) -> None:
@@ -90,8 +97,8 @@ class HuggingFaceWorker(Worker):
         room = {self._answer: out[self._answer]}
         try:
             if len(first) <= rows:
-                return self._session.run(inputs, room)
-            return in_parts(self._session.run, inputs, room, rows)
+                return self._run_whole(inputs, room)
+            return in_parts(self._run_whole, inputs, room, rows)
         except BadInput as error:
             if not self._recipe.text:
                 raise
@@ -99,6 +106,11 @@ class HuggingFaceWorker(Worker):
                 f"the network cannot take rows of {first.shape[1]} tokens with ids up to {first.max()}; "
                 f"keep to its vocabulary and to {self._recipe.text.max_tokens} tokens, or send text ({error})"
             ) from None
+
+    def _run_whole(self, inputs: Inputs, out: Arrays) -> Arrays:
+        """With the padding too, for which the network's own output has values."""
+        extra = packed.indices(np.ones_like(inputs["input_ids"])) if self._is_packed else {}
+        return self._session.run({**inputs, **extra}, out)
 
     def close(self) -> None:
         self._session.close()

@@ -12,13 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from amdinfer_client import HttpClient
 from amdinfer_worker.loading.cores import usable_cores
@@ -34,11 +36,35 @@ _OURS, _PEER = "amdinfer-triton", "sentence-transformers behind LitServe"
 _AS_THEY_COME, _ALL_AT_ONCE = (
     f"sentence-transformers in-process, {n}" for n in ("32 at a time", "all at once")
 )
+_ONE_FOR_EACH_CORE = """
+instance_group { count: %d }
+parameters { key: "threads" value { string_value: "%d" } }
+"""
 
 
-def by_client(address: str) -> Embed:
+class Rival(NamedTuple):
+    connect: Callable[[], Embed]
+    pid: int | None = None
+    """Of a server that is held still between its turns: an idle LitServe polls, on a fifth of a core."""
+
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(self.pid), *psutil.Process(self.pid).children(True)] if self.pid else []
+
+    def hold(self) -> None:
+        for process in self.processes():
+            process.suspend()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        for process in self.processes():
+            process.resume()
+        yield
+        self.hold()
+
+
+def by_client(address: str, model: str) -> Embed:
     client = HttpClient(address)
-    return lambda text: client.infer("minilm", {"text": [text]})["embedding"][0].copy()
+    return lambda text: client.infer(model, {"text": [text]})["embedding"][0].copy()
 
 
 def _post(connection: http.client.HTTPConnection, path: str, body: bytes, kind: str) -> bytes:
@@ -49,11 +75,11 @@ def _post(connection: http.client.HTTPConnection, path: str, body: bytes, kind: 
     return response.read()
 
 
-def by_openai_route(address: str) -> Embed:
+def by_openai_route(address: str, model: str) -> Embed:
     connection = http.client.HTTPConnection(address)
 
     def embed(text: str) -> np.ndarray:
-        body = json.dumps({"model": "minilm", "input": text, "encoding_format": "base64"}).encode()
+        body = json.dumps({"model": model, "input": text, "encoding_format": "base64"}).encode()
         reply = json.loads(_post(connection, "/v1/embeddings", body, "application/json"))
         return np.frombuffer(base64.b64decode(reply["data"][0]["embedding"]), np.float32)
 
@@ -99,19 +125,27 @@ def start_peer(stack: ExitStack, *words: object, **options: object) -> subproces
     return process
 
 
-def start_rivals(stack: ExitStack, folder: Path) -> dict[str, Callable[[], Embed]]:
-    if (added := run_amdinfer("add", MODEL, "-n", "minilm", "-r", folder)).returncode:
-        sys.exit(added.stderr)
+def start_rivals(stack: ExitStack, folder: Path) -> dict[str, Rival]:
+    """Each side runs as one process, and as one for each core."""
+    several = min(usable_cores(), 4)
+    models = {"default config": "usual", f"{several} instances": "several"}
+    for model in models.values():
+        if (added := run_amdinfer("add", MODEL, "-n", model, "-r", folder)).returncode:
+            sys.exit(added.stderr)
+    with (folder / "several/config.pbtxt").open("a") as config:
+        config.write(_ONE_FOR_EACH_CORE % (several, usable_cores() // several))
     server = stack.enter_context(RunningServer(folder, "--gateway=true"))
-    rivals: dict[str, Callable[[], Embed]] = {
-        f"{_OURS}, client.infer": partial(by_client, server.http),
-        f"{_OURS}, /v1/embeddings": partial(by_openai_route, server.http),
+    rivals = {
+        f"{_OURS}, {route}, {setting}": Rival(partial(connect, server.http, model))
+        for route, connect in (("client.infer", by_client), ("/v1/embeddings", by_openai_route))
+        for setting, model in models.items()
     }
-    for workers, part in dict.fromkeys([(1, CALLERS), (1, 8), (min(usable_cores(), 4), 4)]):
-        start_peer(stack, "litserve", port := free_port(), workers, part, stdout=subprocess.DEVNULL)
-        rivals[f"{_PEER}, {workers} x batch_size {part}"] = partial(by_litserve, f"127.0.0.1:{port}")
-    for name, connect in rivals.items():
-        wait_until(partial(answers, connect), 600, name)
+    for workers, part in dict.fromkeys([(1, 8), (several, 2), (several, 4), (several, 8)]):
+        peer = start_peer(stack, "litserve", port := free_port(), workers, part, stdout=subprocess.DEVNULL)
+        connect = partial(by_litserve, f"127.0.0.1:{port}")
+        rivals[f"{_PEER}, {workers} x batch_size {part}"] = Rival(connect, peer.pid)
+    for name, rival in rivals.items():
+        wait_until(partial(answers, rival.connect), 600, name)
     return rivals
 
 
@@ -129,10 +163,14 @@ def main() -> int:
         rivals = start_rivals(stack, folder / "models")
         library.stdout.readline()
         reference = np.load(folder / "reference.npy")
+        for rival in rivals.values():
+            one_round(rival.connect, texts[: 2 * CALLERS])  # Until all its workers have warmed up.
+            rival.hold()
         for number in range(rounds):
             print(f"round {number + 1} of {rounds}", file=sys.stderr, flush=True)
-            for name, connect in rivals.items():
-                rate, vectors = one_round(connect, texts)
+            for name, rival in rivals.items():
+                with rival.turn():
+                    rate, vectors = one_round(rival.connect, texts)
                 rates.setdefault(name, []).append(rate)
                 print(f"  {name}: {rate:.0f}/s", file=sys.stderr, flush=True)
                 cosine = (vectors * reference).sum(1) / np.linalg.norm(vectors, axis=1)

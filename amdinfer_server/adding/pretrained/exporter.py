@@ -15,10 +15,11 @@ import torch
 
 from amdinfer_server.adding.pretrained.exports import REFUSAL_FILE
 from amdinfer_server.adding.pretrained.networks import Network, check_needs_no_code
+from amdinfer_server.adding.pretrained.packing import write_packed_graph
 from amdinfer_server.adding.pretrained.source import Kind
 from amdinfer_server.errors import InvalidRequest
 from amdinfer_worker import Inputs, Settings
-from amdinfer_worker.pretrained import recipe, tensors
+from amdinfer_worker.pretrained import packed, recipe, tensors
 from amdinfer_worker.pretrained.worker import HuggingFaceWorker
 from shm.tensors.contract import Contract
 
@@ -84,6 +85,8 @@ def _export(network: Network, task: str, folder: Path) -> None:
             if value.name in recipe.GRAPH_OUTPUTS[task] and not value.is_graph_output():
                 value.name += "_within"
     program.save(folder / recipe.GRAPH_FILE, external_data=True)
+    if network.text:
+        write_packed_graph(folder)
     raw, answer = graph(given)
     made = recipe.Recipe(task, answer[0].numel(), raw.shape[-1], network.labels, network.text, network.image)
     made.save(folder)
@@ -115,7 +118,10 @@ def _check(name: str, network: Network, task: str, folder: Path) -> None:
     with closing(HuggingFaceWorker(settings)) as worker:
         outputs = worker.run(inputs, {each.name: np.empty(each.shape, each.dtype) for each in known})
     error = np.abs(outputs[recipe.GRAPH_OUTPUTS[task][1]] - expected).max() / np.abs(expected).max()
-    if not error <= _TOLERANCE:
+    if not error <= _TOLERANCE and (folder / packed.GRAPH_FILE).exists():
+        (folder / packed.GRAPH_FILE).unlink()  # Its answers may depend on the padding's values.
+        _check(name, network, task, folder)
+    elif not error <= _TOLERANCE:
         raise InvalidRequest(
             f"the export of {name} answers {error:.1%} away from its library, so the model has a step that "
             "the worker lacks; serve it from a worker of your own"

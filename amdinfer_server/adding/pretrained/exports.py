@@ -20,7 +20,7 @@ from amdinfer_worker.loading.cache import cache_folder
 from amdinfer_worker.pretrained import recipe
 
 REFUSAL_FILE = "refusal.txt"
-_EXPORTING_CODE = ("exporter.py", "networks.py", "text_models.py", "image_models.py")
+_EXPORTING_CODE = ("exporter.py", "networks.py", "packing.py", "text_models.py", "image_models.py")
 # Offline, nothing that a config names can be fetched.
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -60,7 +60,11 @@ def _export(name: str, files: Mapping[str, Path], kind: Kind, workshop: Path) ->
         (source / inner).symlink_to(file.resolve())
     job = {"name": name, "source": str(source), "result": str(result), "kind": asdict(kind)}
     # It gets this process's import path, and not the current folder, which may be the model's own.
-    program = f"import sys; sys.path[:] = {_import_path()!a}; from {__package__}.exporter import main; main()"
+    # Its libraries make millions of objects that last, so looking for garbage only costs seconds.
+    program = (
+        f"import gc, sys; gc.disable(); sys.path[:] = {_import_path()!a}; "
+        f"from {__package__}.exporter import main; main()"
+    )
     done = subprocess.run(
         [sys.executable, "-c", program],
         input=json.dumps(job).encode(),
