@@ -81,13 +81,8 @@ class Client:
         """Run `model` on arrays given by name, in the shapes that it declares."""
         if sequence_id or sequence_start or sequence_end or priority:
             parameters = with_scheduling(parameters, sequence_id, sequence_start, sequence_end, priority)
-        limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)
-        transport = transport or self._transport
-        return self._router.run(
-            Request(
-                model, version, limit, inputs, transport, self._prefer_lane, parameters, request_id, headers
-            )
-        )
+        request = self._request(model, version, timeout, transport, headers, inputs, parameters, request_id)
+        return self._router.run(request)
 
     def stream(
         self,
@@ -102,8 +97,7 @@ class Client:
         timeout: Timeout = NOT_GIVEN,
     ) -> Generator[dict[str, np.ndarray], None, None]:
         """Yield a streaming model's answers. `timeout` is for each; closing the generator cancels."""
-        way = transport or self._transport, self._prefer_lane
-        request = Request(model, version, self._limit(timeout), inputs, *way, parameters, request_id, headers)
+        request = self._request(model, version, timeout, transport, headers, inputs, parameters, request_id)
         request.check(self._router.signature(request, refresh=True))
         return self._router.stream(request, bool(transport))
 
@@ -118,10 +112,7 @@ class Client:
         timeout: Timeout = NOT_GIVEN,
     ) -> InferenceResponse:
         """Run `model` on a request whose tensors may be unnamed, flat and without a batch axis."""
-        limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)
-        transport = transport or self._transport
-        sent = Request(model, version, limit, None, transport, self._prefer_lane, None, "", headers)
-        return self._translator.infer(request, sent)
+        return self._translator.infer(request, self._request(model, version, timeout, transport, headers))
 
     def modelInferStream(
         self,
@@ -134,8 +125,7 @@ class Client:
         timeout: Timeout = NOT_GIVEN,
     ) -> Generator[InferenceResponse, None, None]:
         """Yield every answer to `request`: any number from a streaming model, one from another."""
-        way = transport or self._transport, self._prefer_lane
-        sent = Request(model, version, self._limit(timeout), None, *way, headers=headers)
+        sent = self._request(model, version, timeout, transport, headers)
         return self._translator.answers(request, sent, strict=bool(transport))
 
     async def infer_async(
@@ -157,8 +147,7 @@ class Client:
         """`infer`, for asyncio. A call that waits takes no thread."""
         if sequence_id or sequence_start or sequence_end or priority:
             parameters = with_scheduling(parameters, sequence_id, sequence_start, sequence_end, priority)
-        way = transport or self._transport, self._prefer_lane
-        request = Request(model, version, self._limit(timeout), inputs, *way, parameters, request_id, headers)
+        request = self._request(model, version, timeout, transport, headers, inputs, parameters, request_id)
         return await self._on_the_loop(self._router.run, request)
 
     def stream_async(
@@ -178,8 +167,7 @@ class Client:
         timeout: Timeout = NOT_GIVEN,
     ) -> InferenceResponse:
         """`modelInfer`, for asyncio. A call that waits takes no thread."""
-        way = transport or self._transport, self._prefer_lane
-        sent = Request(model, version, self._limit(timeout), None, *way, headers=headers)
+        sent = self._request(model, version, timeout, transport, headers)
         return await self._on_the_loop(partial(self._translator.infer, request), sent)
 
     def modelInferStreamAsync(
@@ -281,6 +269,21 @@ class Client:
             return await request.waiter.run(run, request)
         finally:
             request.waiter = None  # They refer to each other, and the request holds its inputs.
+
+    def _request(
+        self,
+        model: str,
+        version: str,
+        timeout: Timeout,
+        transport: str | None,
+        headers: Mapping[str, str] | None,
+        inputs: Mapping[str, Any] | None = None,
+        parameters: Parameters | None = None,
+        request_id: str = "",
+    ) -> Request:
+        limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)
+        way = transport or self._transport
+        return Request(model, version, limit, inputs, way, self._prefer_lane, parameters, request_id, headers)
 
     def _limit(self, timeout: Timeout) -> float | None:
         return self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)

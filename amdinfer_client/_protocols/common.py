@@ -19,9 +19,8 @@ from amdinfer_client._protocols.base import API_KEY_VARIABLE, SharedTensor
 from shm import limits
 from shm.protocol.frames import Status
 from shm.protocol.verdicts import split_status
-from shm.tensors import dtypes
+from shm.tensors import dtypes, strings
 
-_LENGTH = struct.Struct("<I")
 _TLS_SCHEMES = ("https", "wss", "grpcs")
 _PLAIN_SCHEMES = ("http", "ws", "grpc")
 _OVERLOADED = "the model is overloaded; send less at once, or add instances"
@@ -78,8 +77,7 @@ def numpy_type(name: str) -> np.dtype:
 def raw_bytes(array: np.ndarray) -> bytes | memoryview:
     """A contiguous array as Triton lays it out, with no copy unless it is tiny or BYTES."""
     if array.dtype.hasobject:
-        items = (item.encode() if isinstance(item, str) else bytes(item) for item in array.flat)
-        return b"".join(_LENGTH.pack(len(item)) + item for item in items)
+        return strings.joined(item.encode() if isinstance(item, str) else bytes(item) for item in array.flat)
     return array.tobytes() if array.nbytes <= 4096 else array.reshape(-1).view(np.uint8).data
 
 

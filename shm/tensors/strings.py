@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,15 @@ def size_of(array: np.ndarray) -> int:
     return sum(map(len, array.ravel().tolist())) + _LENGTH.size * array.size
 
 
+def joined(items: Iterable[bytes]) -> bytes:
+    return b"".join([part for item in items for part in (_LENGTH.pack(len(item)), item)])
+
+
 def flatten(array: np.ndarray) -> np.ndarray:
     """Padded by up to an eighth, so that requests of like sizes share the head of their frames."""
-    items = array.ravel().tolist()
-    parts = [part for item in items for part in (_LENGTH.pack(len(item)), item)]
-    size = sum(map(len, parts))
-    parts.append(bytes(-size % max(256, 1 << max(size.bit_length() - 4, 0))))
-    return np.frombuffer(b"".join(parts), np.uint8)
+    flat = joined(array.ravel().tolist())
+    padding = -len(flat) % max(256, 1 << max(len(flat).bit_length() - 4, 0))
+    return np.frombuffer(flat + bytes(padding), np.uint8)
 
 
 def unflatten(flat: np.ndarray, shape: Sequence[int]) -> np.ndarray:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shm.protocol.reserved import HIDDEN_TENSORS
 from shm.tensors.model_config import usual_rows
 from shm.wrappers.buffer import Buffer
 
 CONTROL_TIMEOUT = 60.0
-_HIDDEN = ("__amdinfer_descriptor", "__amdinfer_reply")  # A server of release 0.1.0 lists these too.
 _UNANSWERED = ("StatusCode.DEADLINE_EXCEEDED", "StatusCode.UNAVAILABLE", "StatusCode.CANCELLED")
 
 
@@ -93,5 +93,5 @@ def _declared(tensors: list[Mapping[str, Any]]) -> tuple[DeclaredTensor, ...]:
     return tuple(
         DeclaredTensor(tensor["name"], tensor["datatype"], tuple(map(int, tensor.get("shape", ()))))
         for tensor in tensors
-        if tensor["name"] not in _HIDDEN
+        if tensor["name"] not in HIDDEN_TENSORS  # A server of release 0.1.0 lists these too.
     )

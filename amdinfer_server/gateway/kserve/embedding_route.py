@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from amdinfer_server.gateway import embeddings
-from amdinfer_server.gateway.kserve import messages, replies
+from amdinfer_server.gateway.kserve import replies
 from amdinfer_server.gateway.kserve.budget import PARSED_FACTOR, Charge
 from amdinfer_server.gateway.kserve.faults import INVALID, NOT_FOUND, Fault
 from amdinfer_server.gateway.kserve.messages import Answer, Inference, Tensor
 from amdinfer_server.gateway.kserve.replies import Reply
 from amdinfer_server.gateway.kserve.triton_http import Response
-from shm.tensors import dtypes
+from shm.tensors import dtypes, strings
 
 
 def reply(read: Callable[[], Any], run: Callable[[Inference], Answer | Response], charge: Charge) -> Reply:
     """`run` gives Triton's response if that is a refusal."""
     try:
         asked = embeddings.read(read())
-        texts = Tensor("text", "BYTES", (len(asked.texts), 1), messages.joined_strings(asked.texts))
+        texts = Tensor("text", "BYTES", (len(asked.texts), 1), strings.joined(asked.texts))
         answer = run(Inference(asked.model, "", "", {}, [texts], []))
         if isinstance(answer, Response):
             message = json.loads(answer.body)["error"]

@@ -19,6 +19,7 @@ from amdinfer_server.gateway.kserve.budget import PARSED_FACTOR, Charge
 from amdinfer_server.gateway.kserve.faults import Fault, malformed
 from amdinfer_server.gateway.kserve.messages import Answer, Inference, Tensor
 from shm.limits import INLINE_BYTES, MAX_REQUEST_BYTES
+from shm.tensors import strings
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -179,5 +180,5 @@ def _typed_contents(entry: Any, shape: tuple[int, ...]) -> Any:
         where = f"contents.{field} or raw_input_contents" if field else "raw_input_contents"
         raise malformed(f"input '{entry.name}' needs its {math.prod(shape):,} values in {where}")
     if entry.datatype == "BYTES":
-        return messages.joined_strings(values)
+        return strings.joined(values)
     return messages.as_numbers(entry.name, entry.datatype, values)

@@ -272,7 +272,7 @@ def _data(name: str, datatype: str, shape: tuple[int, ...], values: Any) -> Any:
     if datatype != "BYTES":
         return messages.as_numbers(name, datatype, values)
     try:
-        return messages.joined_strings([text.encode(errors="surrogateescape") for text in values])
+        return strings.joined([text.encode(errors="surrogateescape") for text in values])
     except UnicodeError:
         raise malformed(f"input '{name}' has half of a surrogate pair in a string") from None
 

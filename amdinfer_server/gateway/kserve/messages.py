@@ -134,10 +134,6 @@ def check_strings(name: str, shape: tuple[int, ...], data: Any) -> None:
         )
 
 
-def joined_strings(items: Sequence[bytes]) -> bytes:
-    return b"".join([part for item in items for part in (_LENGTH.pack(len(item)), item)])
-
-
 def as_numbers(name: str, datatype: str, values: Sequence[Any]) -> Any:
     """The flat bytes of these values. Triton would let a whole number wrap around."""
     dtype = dtypes.from_name(datatype)

@@ -17,7 +17,6 @@ import numpy as np
 
 import amdinfer_client as errors
 from amdinfer_client import admin
-from amdinfer_server.gateway.kserve import messages
 from amdinfer_server.gateway.kserve.budget import Charge
 from amdinfer_server.gateway.kserve.control import Control
 from amdinfer_server.gateway.kserve.faults import BUSY, INTERNAL, INVALID, UNAVAILABLE, Fault
@@ -318,6 +317,6 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 def _tensor(name: str, array: np.ndarray) -> Tensor:
     if array.dtype.hasobject:
-        return Tensor(name, "BYTES", array.shape, messages.joined_strings(array.ravel().tolist()))
+        return Tensor(name, "BYTES", array.shape, strings.joined(array.ravel().tolist()))
     data = array.tobytes() if array.nbytes <= INLINE_BYTES else array.ravel().view(_UINT8).data
     return Tensor(name, dtypes.name_of(array.dtype), array.shape, data)
