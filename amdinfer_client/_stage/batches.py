@@ -46,6 +46,7 @@ class Share(Result):
     """An item's rows of a gathered result. With slots, one is made in a third of the time."""
 
     __slots__ = ("_born", "context", "index", "reason", "source", "transport", "version")
+    _born: float
 
 
 class Batcher:

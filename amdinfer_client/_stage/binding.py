@@ -62,7 +62,7 @@ def is_bound(source: Iterable[Any]) -> bool:
     thread cannot be resumed on the right one. So the thread must be chosen before the first item.
     """
     leads: deque[_Lead] = deque([(source, _ITERATING)])
-    seen = {}
+    seen: dict[tuple[int, frozenset[str]], Any] = {}
     while leads and len(seen) < _MOST_OBJECTS:
         found, names = leads.popleft()
         if gc.is_tracked(found) and (id(found), names) not in seen:

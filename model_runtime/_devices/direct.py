@@ -31,7 +31,7 @@ class DirectRuns:
         self._bind, self._explain = bind, explain
         self._binding: Any = None
         self._inputs: list[tuple[str, np.ndarray, tuple[int, ...]]] = []
-        self._outputs: dict[str, np.ndarray] = {}
+        self._outputs: dict[str, Any] = {}
         self._last_shapes: list[Any] = []
         self._repeats = 0
         self._may_bind = True
@@ -69,7 +69,7 @@ class DirectRuns:
             return
         are_small = all(0 < array.nbytes <= _SMALL_BYTES for array in (*feeds.values(), *results.values()))
         if are_small and all(results[name].shape == array.shape for name, array in expected.items()):
-            inputs = {name: np.array(array, order="C") for name, array in feeds.items()}
+            inputs: dict[str, Any] = {name: np.array(array, order="C") for name, array in feeds.items()}
             self._outputs = {name: np.array(array, order="C") for name, array in results.items()}
             self._binding = self._bind(inputs, self._outputs)
             self._inputs = [(name, array, array.shape) for name, array in inputs.items()]

@@ -26,7 +26,7 @@ def test_each_gets_the_config_or_the_error_that_it_would_get_alone(tmp_path):
         RunningServer(tmp_path, "--exit-on-error=false", env={"PYTHONPROFILEIMPORTTIME": 1}) as server,
         HttpClient(server.http) as client,
     ):
-        with pytest.raises(BadStatus, match="'broken' failed to load.*model.onnx"):
+        with pytest.raises(BadStatus, match=r"'broken' failed to load.*model\.onnx"):
             waitUntilModelReady(client, "broken", timeout=30)
         # The completer, three instances, the stub of "large", and that of "broken" in two tries.
         assert len(re.findall(r"\| +onnxruntime$", server.log(), re.MULTILINE)) == 7

@@ -1,4 +1,4 @@
-"""A lane's mailbox, between the real two ends: however they miss each other, a frame runs once or not at all."""
+"""A lane's mailbox: however its two ends miss each other, a frame runs once or not at all."""
 
 import contextlib
 import random
@@ -57,11 +57,13 @@ def ends(monkeypatch):
     """An instance, and a lane whose last frame went by its mailbox. Neither end ever gives up spinning."""
     monkeypatch.setenv(spin.SPIN_VARIABLE, "5000")
     monkeypatch.setattr(spin, "_LONGEST_REST", 0)
-    with contextlib.closing(LocalInstance(Recorder)) as instance:
-        with contextlib.closing(Lane(instance.lane(), 0, offers_mailbox=True)) as lane:
-            assert any(call(lane, frame_of(0))[1] for _ in range(2000))
-            instance.engine.worker.seen.clear()
-            yield instance, lane
+    with (
+        contextlib.closing(LocalInstance(Recorder)) as instance,
+        contextlib.closing(Lane(instance.lane(), 0, offers_mailbox=True)) as lane,
+    ):
+        assert any(call(lane, frame_of(0))[1] for _ in range(2000))
+        instance.engine.worker.seen.clear()
+        yield instance, lane
     assert not instance.logged
 
 
@@ -90,7 +92,7 @@ def test_a_frame_that_the_worker_missed_is_rung_for(ends):
 
 
 def test_a_refused_frame_leaves_the_lane_in_step(ends):
-    instance, lane = ends
+    _, lane = ends
     for number in range(20):
         assert call(lane, inline_frame(np.float32([1])))[0] == frames.Status.REJECTED
         assert call(lane, frame_of(number))[0] == call(lane, frame_of(number))[0] == [number]

@@ -229,7 +229,9 @@ def test_a_bad_value_among_repeated_requests_fails_alone(tmp_path):
 
 
 def test_an_output_may_change_its_size_after_many_requests_of_one_size(tmp_path):
-    graph = "(float[n] x) => (float[n] y) <float zero = {0}> { keep = Greater(x, zero) y = Compress(x, keep) }"
+    graph = (
+        "(float[n] x) => (float[n] y) <float zero = {0}> { keep = Greater(x, zero) y = Compress(x, keep) }"
+    )
     worker = worker_for(tmp_path, graph)
     for x in [[1, 2, 3]] * 12 + [[1, -2, 3], [4, 5, 6]] * 12:
         y = worker.run(Inputs(x=np.float32(x)), {"y": np.empty(3, np.float32)})["y"]
