@@ -12,16 +12,18 @@ class ForkAware(Protocol):
         """Close inherited sockets and replace locks. Only the forking thread is alive."""
 
 
-_watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+# A WeakSet would run Python code as each object goes, and so swallow a KeyboardInterrupt.
+_watched: set[weakref.ref[ForkAware]] = set()
 
 
 def watch(owner: ForkAware) -> None:
-    _watched.add(owner)
+    _watched.add(weakref.ref(owner, _watched.discard))
 
 
 def _reset_all() -> None:
-    for owner in list(_watched):
-        owner.reset_in_child()
+    for reference in list(_watched):
+        if (owner := reference()) is not None:
+            owner.reset_in_child()
 
 
 os.register_at_fork(after_in_child=_reset_all)

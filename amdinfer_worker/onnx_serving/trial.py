@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
@@ -16,7 +17,9 @@ import onnxruntime
 from amdinfer_worker import Tensor
 from amdinfer_worker.loading.cores import usable_cores
 from amdinfer_worker.onnx_serving.model_reader import data_files
-from amdinfer_worker.onnx_serving.operators import Operators, read_operators
+
+if TYPE_CHECKING:
+    from amdinfer_worker.onnx_serving.operators import Operators
 
 MAX_MODEL_BYTES = 1 << 30
 _MAX_INPUT_ELEMENTS = 1 << 23
@@ -50,6 +53,9 @@ def try_model(
     """Every input axis that varies must have a name."""
     if _size(source) > MAX_MODEL_BYTES:
         return Findings()
+    # Importing `onnx` takes a fifth of a small instance's start, and most instances need no trial.
+    from amdinfer_worker.onnx_serving.operators import read_operators
+
     operators = read_operators(source)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

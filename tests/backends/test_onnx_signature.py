@@ -114,10 +114,10 @@ def test_a_trusted_axis_keeps_a_name_wherever_it_moves(tmp_path):
     assert x == y[::-1] == ("batch", "x[1]")
 
 
-def test_a_model_too_large_to_try_is_served_without_promises(tmp_path, monkeypatch):
+def test_a_model_too_large_to_try_is_served_unbatched(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "MAX_MODEL_BYTES", 10)
     declaration = declared(tmp_path, DOUBLE)
-    assert (declaration.max_batch_size, shapes(declaration)) == (0, [(-1, 4), (-1, 4)])
+    assert (declaration.max_batch_size, shapes(declaration)) == (0, [("batch", 4), ("batch", 4)])
 
 
 def test_the_operator_has_the_last_word_on_batching(tmp_path):

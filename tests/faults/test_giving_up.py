@@ -5,6 +5,7 @@ import contextlib
 import gc
 import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +78,11 @@ def end_a_call(client, transport, ending, x, asked, seconds):
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_no_request_meets_anothers_memory_however_calls_end(probes, protocol, transport, tmp_path):
+def test_no_request_meets_anothers_memory_however_calls_end(
+    probes, protocol, transport, tmp_path, monkeypatch
+):
+    # An interrupt may land in a library's finaliser, and pytest would then keep the call's frames and arrays.
+    monkeypatch.setattr(sys, "unraisablehook", sys.__unraisablehook__)
     chance, log, bystanders = random.Random(f"{protocol} {transport}"), tmp_path / "runs", []
     before, given_up = blocks_in_use(), 0
     with amd.HttpClient(probes.http) if protocol == "http" else amd.GrpcClient(probes.grpc) as client:
