@@ -12,7 +12,7 @@ class ForkAware(Protocol):
         """Close inherited sockets and replace locks. Only the forking thread is alive."""
 
 
-# A WeakSet would run Python code as each object goes, and so swallow a KeyboardInterrupt.
+# A WeakSet would run Python code each time that a lane is freed, and could swallow a KeyboardInterrupt.
 _watched: set[weakref.ref[ForkAware]] = set()
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from itertools import islice
 from types import (
     BuiltinMethodType,
     CellType,
@@ -21,13 +22,18 @@ from types import (
 )
 from typing import Any
 
-_MOST_OBJECTS, _MOST_MEMBERS = 500, 8
+_MOST_OBJECTS, _MOST_MEMBERS, _MOST_VALUES = 500, 8, 64
 _ITERATING = frozenset({"__iter__", "__next__", "__getitem__", "__call__"})
+_MAKING_ON_DEMAND = frozenset({"hasattr", "AttributeError"})
 _LIBRARIES = sys.stdlib_module_names | {"amdinfer_client", "shm"}
 _HOLDERS = CellType, BuiltinMethodType, partial
 _RLock = type(threading.RLock())
 _Lead = tuple[Any, frozenset[str]]
 """An object, and the names in the code that uses it."""
+
+
+class OnThreads(list[Any]):
+    """Sources that will be read on threads of their own, so that a later stage need not search them."""
 
 
 def thread_settings() -> list[AbstractContextManager[Any]]:
@@ -68,16 +74,17 @@ def is_bound(source: Iterable[Any]) -> bool:
         if gc.is_tracked(found) and (id(found), names) not in seen:
             seen[id(found), names] = found
             with suppress(Exception):  # A proxy may refuse even to be looked at.
-                if _works_only_here(found):
+                if _works_only_here(found, names):
                     return True
                 leads += _leads(found, names)
     return False
 
 
-def _works_only_here(found: Any) -> bool:
+def _works_only_here(found: Any, names: frozenset[str]) -> bool:
     kind = type(found)
-    if issubclass(kind, threading.local):
-        return bool(found.__dict__)
+    if issubclass(kind, threading.local):  # Unless each thread makes its own values.
+        has_defaults = kind.__init__ is not threading.local.__init__
+        return not (has_defaults or names & _MAKING_ON_DEMAND) and bool(found.__dict__)
     if kind is _RLock:
         return found._is_owned()
     if (sqlite := sys.modules.get("sqlite3")) and issubclass(kind, sqlite.Connection | sqlite.Cursor):
@@ -98,7 +105,7 @@ def _leads(found: Any, names: frozenset[str]) -> Iterable[_Lead]:
         return () if _is_a_librarys(found) else _used_by(found.__code__, found.__globals__, values)
     members: Iterable[Any]
     if kind is dict:
-        members = list(found.values()) if len(found) <= _MOST_MEMBERS and "__name__" not in found else ()
+        members = () if "__name__" in found else list(islice(found.values(), _MOST_VALUES))
     elif kind in (list, tuple):
         members = found[:_MOST_MEMBERS]
     elif kind in _HOLDERS or (kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")):
@@ -135,13 +142,14 @@ def _attributes(found: Any, names: frozenset[str]) -> Iterator[Any]:
             elif type(member := member.fget if type(member) is property else member) is not FunctionType:
                 yield member
             elif name == "__iter__" and _is_a_librarys(member):  # It wraps an iterable, as DataLoader does.
-                yield from filter(_is_iterable, list(own.values()))
+                yield from filter(_may_give_items, list(own.values()))
             else:
                 yield MethodType(member, found)
 
 
-def _is_iterable(found: Any) -> bool:
-    return hasattr(type(found), "__iter__") or hasattr(type(found), "__getitem__")
+def _may_give_items(found: Any) -> bool:
+    kind = type(found)
+    return hasattr(kind, "__iter__") or hasattr(kind, "__getitem__") or kind.__module__ == "sqlite3"
 
 
 def _is_a_librarys(function: Any) -> bool:

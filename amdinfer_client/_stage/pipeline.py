@@ -181,6 +181,8 @@ class Pipeline:
                     self._retire(busy)
             except Exception as error:
                 self.answers.append((job, error))
+        if not (busy.sent or busy.timed_out):
+            busy.sent_bytes = 0  # With those of the requests that timed out.
         if replies:
             busy.end = monotonic() + self._seconds
         if not busy.usable:

@@ -18,7 +18,7 @@ from amdinfer_client._stage.errors import DroppedError
 from amdinfer_client._stage.flow import Flow, reading_for
 from amdinfer_client._stage.intake import inherit
 from amdinfer_client._stage.items import Item, Room, Work
-from amdinfer_client._stage.waker import Waker
+from amdinfer_client._stage.waker import QueueWaker, Waker
 from shm.limits import INLINE_BYTES
 
 Via = Callable[[Any], Any]
@@ -30,8 +30,8 @@ _QUICK_SECONDS = 0.001
 _PARTING_SECONDS = 0.5
 """How long a closing stream waits for a producer that is in the middle of an item."""
 _ON_A_THREAD = (
-    "The stage read this source on a thread of its own. Open what it needs inside the generator, "
-    "or pass live=False to map."
+    "The stage read this source on a thread of its own. Open what it needs inside the generator. "
+    "For a lone source, on a stage that drops nothing, you can pass live=False to map instead."
 )
 
 
@@ -141,7 +141,7 @@ class Reader(threading.Thread):
     ) -> None:
         work = self._read, iterable, thread_settings()
         super().__init__(None, contextvars.copy_context().run, "inference-source", work, daemon=True)
-        self._waker = Waker()
+        self._waker = Waker() if takes_turns else QueueWaker()
         self._source = Source(flow, unfinished, self._waker.wake)
         self._takes_turns = takes_turns
         self._wants_turn = False
@@ -173,7 +173,8 @@ class Reader(threading.Thread):
                         break
         except BaseException as error:
             if any(type(words) is str and "thread" in words.lower() for words in error.args):
-                vars(error).setdefault("__notes__", []).append(_ON_A_THREAD)
+                notes = vars(error).setdefault("__notes__", [])
+                notes += {_ON_A_THREAD} - set(notes)  # Once, however long the chain.
             source.end(error)
         else:
             source.end()

@@ -26,7 +26,7 @@ from amdinfer_client._routing.inputs import checked_parameters
 from amdinfer_client._routing.request import Patience
 from amdinfer_client._stage import sources
 from amdinfer_client._stage.batches import Batcher
-from amdinfer_client._stage.binding import is_bound
+from amdinfer_client._stage.binding import OnThreads, is_bound
 from amdinfer_client._stage.errors import DroppedError, StageClosedError
 from amdinfer_client._stage.flow import Flow
 from amdinfer_client._stage.intake import MAX_IN_FLIGHT, Intake
@@ -128,7 +128,7 @@ class InferenceStage:
             self._sender, batcher, meter, max_in_flight, max_delay, overload == "latest", max_age, on_drop
         )
         self._slots = Slots(self._intake.capacity)
-        self._is_closed = False
+        self._is_closed = self._is_stopped = False
         self._running = _Running()
 
     @overload
@@ -171,6 +171,7 @@ class InferenceStage:
             live = False
         elif live is None:
             live = not is_bound(iterables[0])
+        iterables = OnThreads(iterables) if live else iterables
         return sources.run(partial(self._new_flow, ordered), iterables, live, self._yields_errors)
 
     def map_async(
@@ -245,7 +246,7 @@ class InferenceStage:
 
         With `drain`, the items already taken still get their results, and this waits for those of `submit`.
         """
-        self._is_closed = True
+        self._is_closed, self._is_stopped = True, self._is_stopped or not drain
         self._slots.close()
         for flow in self._running.flows():
             flow.finish() if drain else flow.stop()
@@ -266,7 +267,7 @@ class InferenceStage:
         if work.outcome is None and work.form.is_request and not intake.sheds:
             try:  # A flow would cost as much as a small request.
                 calls.add(work)
-                intake.call(work, self._check_open)
+                intake.call(work, self._check_draining)
             finally:
                 calls.discard(work)
         else:
@@ -294,6 +295,10 @@ class InferenceStage:
     def _check_open(self) -> None:
         if self._is_closed:
             raise StageClosedError("the stage is closed")
+
+    def _check_draining(self) -> None:
+        if self._is_stopped:
+            self._check_open()
 
     def _checked(self, iterables: tuple[Any, ...]) -> tuple[Any, ...]:
         self._check_open()

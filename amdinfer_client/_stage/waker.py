@@ -1,11 +1,13 @@
-"""Wakes a thread that polls."""
+"""Wakes a waiting thread."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import queue
 import select
 import threading
+from contextlib import suppress
 
 # Unlike `os.write`, this keeps the interpreter's lock. A producer with more items at hand can then add them
 # all before the woken thread runs, which saves two switches of threads for each.
@@ -15,6 +17,8 @@ _IGNORED = ctypes.byref(ctypes.c_uint64())
 
 
 class Waker:
+    """For a thread that polls, or takes turns with one."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A signal handler may close a stage.
         self.fd: int = _libc.eventfd(0, os.O_CLOEXEC)
@@ -48,3 +52,19 @@ class Waker:
             fd, self.fd = self.fd, -1
             if fd >= 0:
                 os.close(fd)
+
+
+class QueueWaker:
+    """It takes no file, so a stream may have any number of sources."""
+
+    def __init__(self) -> None:
+        self._woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def wake(self) -> None:
+        self._woken.put(None)
+
+    make_way = close = wake
+
+    def wait(self, seconds: float | None = None) -> None:
+        with suppress(queue.Empty):
+            self._woken.get(timeout=seconds)

@@ -8,6 +8,7 @@ import threading
 from contextlib import closing
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -62,6 +63,18 @@ class Samples(torch.utils.data.Dataset):
         return as_item(self.database.execute("select ? + 1", [index]).fetchone())
 
 
+def from_context(context):
+    yield from rows_of(context["database"])
+
+
+def installed_table():
+    source = f"""class Table:
+        def __init__(self, database): self.database = database
+        def __iter__(self): yield from ({{"x": row}} for row in self.database.execute({QUERY!r}))"""
+    exec(compile(source, "site-packages/tables.py", "exec"), names := {"__name__": "tables"})
+    return names["Table"]
+
+
 def started(generator):
     return itertools.chain([next(generator)], generator)
 
@@ -72,6 +85,8 @@ SOURCES = {
     "started": lambda database: started(rows_of(database)),
     "global": lambda _: through_a_global(),
     "attribute": Table,
+    "large dict": lambda database: from_context({**dict.fromkeys(range(20)), "database": database}),
+    "installed class": lambda database: installed_table()(database),
     "builtins": lambda database: map(
         as_item, itertools.islice(iter(database.execute(QUERY).fetchone, None), 9)
     ),
@@ -171,6 +186,44 @@ def test_a_database_that_the_source_does_not_need_here_leaves_it_live(stage, dat
                 assert camera.save(next(results)) == value + 1
             camera.frames.put(None)
             assert list(results) == []
+
+
+def test_locals_that_any_thread_can_make_and_an_earlier_live_stage_leave_it_live(stage):
+    class WithDefaults(threading.local):
+        def __init__(self):
+            self.session = 1
+
+    def on_demand(camera):
+        if not hasattr(plain, "session"):
+            plain.session = 1
+        yield from camera
+
+    plain, with_defaults = threading.local(), WithDefaults()
+    plain.session = 1
+    for wrap in (
+        on_demand,
+        lambda camera: (each for each in camera if with_defaults.session),
+        lambda camera: ({"x": r["y"] - 1} for r in stage.map((each for each in camera if plain), live=True)),
+    ):
+        camera = Camera(None)
+        results = stage.map(wrap(camera))
+        camera.frames.put({"x": [1]})
+        assert outputs([next(results)]) == [2] and camera.frames.empty()
+        camera.frames.put({"x": [2]})
+        camera.frames.put(None)
+        assert outputs(results) == [3]
+
+
+def test_many_sources_take_no_file_each(stage):
+    def source():
+        yield {"x": [1]}
+        together.wait()
+
+    list(stage.map([{"x": [1]}]))
+    before, during = psutil.Process().num_fds(), []
+    together = threading.Barrier(100, lambda: during.append(psutil.Process().num_fds()), 60)
+    assert outputs(stage.map(*(source() for _ in range(100)))) == [2] * 100
+    assert during[0] < before + 50
 
 
 def test_live_overrules_the_search_and_the_error_names_it(stage, database):
