@@ -22,7 +22,6 @@ from amdinfer_client._protocols.raw_contents import raw_content_head as raw_cont
 from amdinfer_client._routing.choosing import SHARE_FROM_BYTES as SHARE_FROM_BYTES
 from amdinfer_client._routing.fronting import fronting_lanes as fronting_lanes
 from amdinfer_client._routing.inputs import checked_parameters as checked_parameters
-from amdinfer_client._routing.lanes import Lanes as Lanes
 from amdinfer_client._routing.request import Request as Request
 from amdinfer_client._routing.result import LANE as LANE
 from amdinfer_client._routing.result import REFERENCE as REFERENCE

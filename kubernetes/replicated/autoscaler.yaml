@@ -7,7 +7,7 @@ spec:
   minReplicas: 2
   maxReplicas: 10
   metrics:
-    # Triton's own counters miss lanes. This one is defined in prometheus-adapter-values.yaml.
+    # This is defined in prometheus-adapter-values.yaml.
     - type: Pods
       pods:
         metric: {name: amdinfer_busy_instances}

@@ -16,3 +16,7 @@ spec:
             pathType: Prefix
             backend:
               service: {name: amdinfer, port: {name: http}}
+          - path: /v1/embeddings
+            pathType: Exact
+            backend:
+              service: {name: amdinfer, port: {name: http}}

@@ -10,6 +10,7 @@ from amdinfer_client import BadStatus, HttpClient, ModelNotFoundError, RequestRe
 from amdinfer_client.admin import Admin
 from tests.support.callers import outcome_of
 from tests.support.faulty import is_gone, kill, workspace_of
+from tests.support.observe import metric
 from tests.support.onnx_models import write_onnx
 from tests.support.triton import RunningServer, wait_until
 from tests.support.versioned import amount_of, write_adder
@@ -111,13 +112,14 @@ def test_a_model_file_has_any_name_and_versions_are_loaded_one_at_a_time(client,
     assert (client.modelList(), answer(client, "net")) == (["net"], [[1, 0]]), "an edit keeps the endpoint"
 
 
-def test_next_chains_stock_models_under_the_names_of_0_4(client):
+def test_next_chains_stock_models_under_the_names_of_0_4(server, client):
     last = client.workerLoad("cplusplus", {"model": "echo"})
     first = client.workerLoad("cplusplus", {"model": "echo", "next": last})
     assert (last, first) == ("cplusplus", "cplusplus-0")
     assert client.workerLoad("cplusplus", {"model": "echo", "next": last}) == first
     three = {"input": np.array([3], np.uint32)}
     assert [client.infer(name, three)["output"].item() for name in (last, first)] == [4, 5]
+    wait_until(lambda: metric(server, "amdinfer_requests_total", model=f"_amdinfer_model_of_{first}"))
 
     with pytest.raises(
         RequestRejectedError, match=r"'cplusplus-1' gives 'output0'.* 'cplusplus' takes 'input'"

@@ -78,7 +78,9 @@ class Books:
     def metrics(self, page: str) -> str:
         ours, lines = self._read(since_load=False), []
         for line in page.splitlines():
-            if f'model="{HIDDEN_PREFIX}' in line:
+            # A chain's step does its work in a hidden model, which only our own series count once.
+            is_a_steps_work = line.startswith("amdinfer_") and f'model="{HIDDEN_PREFIX}model_of_' in line
+            if f'model="{HIDDEN_PREFIX}' in line and not is_a_steps_work:
                 continue
             if (series := _SERIES.fullmatch(line)) and series[1] in _METRICS:
                 labels = dict(_LABEL.findall(series[2]))

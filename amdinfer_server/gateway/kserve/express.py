@@ -28,7 +28,7 @@ _LANE_BYTES, _WRITE_BYTES = 96 << 10, 1 << 10
 
 
 class Rider(ABC):
-    """A request. Its methods are called under the lock of the express, and must not wait."""
+    """A request. `answer` and `divert` are called under the lock of the express, and must not wait."""
 
     express: Express
     shortcut: Shortcut
@@ -106,7 +106,9 @@ class Express:
                 try:
                     track.lane.send_all(frames, inf, [None] * len(frames))
                 except LaneClosed:
-                    self._end(track, may_have_run=len(track.riders) > 1)
+                    track.model.retire()
+                    if len(track.riders) == 1:  # With more, `_read` finds which have run or been answered.
+                        self._end(track, may_have_run=False)
 
     def sweep(self) -> None:
         """Close the lanes of retired models."""

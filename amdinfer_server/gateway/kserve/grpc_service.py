@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from urllib.parse import unquote
@@ -14,7 +15,7 @@ from tritonclient.grpc import service_pb2
 
 from amdinfer_client.admin import wording
 from amdinfer_server.gateway.kserve import control, faults, grpc_messages, messages, shortcuts
-from amdinfer_server.gateway.kserve.budget import Charge
+from amdinfer_server.gateway.kserve.budget import Budget, Charge
 from amdinfer_server.gateway.kserve.express import Rider
 from amdinfer_server.gateway.kserve.faults import CallerLeft, Fault
 from amdinfer_server.gateway.kserve.grpc_calls import Call
@@ -96,7 +97,8 @@ class GrpcService:
         return paths
 
     def infer(self, data: bytes, call: Call, headers: Mapping[str, str], trip: Trip | None = None) -> bytes:
-        request = grpc_messages.read_request(data, call.charge)
+        # With a trip it is small and has run, so it is too late to refuse it.
+        request = grpc_messages.read_request(data, Charge(Budget(sys.maxsize)) if trip else call.charge)
         request.trip = trip
         # Triton's C++ client sends this with every call, though it means something only in a stream.
         request.parameters = {k: v for k, v in request.parameters.items() if k != _ONLY_FOR_STREAMS}

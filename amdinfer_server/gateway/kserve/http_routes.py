@@ -92,19 +92,22 @@ class Caller:
         self._unhurried = 0
         self._seat: Seat | None = None
         self._trip: messages.Trip | None = None
+        self._was_accepted = False
+        """Whether the express has handed the next request back unanswered."""
 
     def serve(self) -> None:
         with closing(self._triton):
             while self._serve_one():
                 seat, self._seat = self._seat, None
                 self._trip = seat.occupy() if seat else None
+                self._was_accepted = bool(seat and seat.frame)
 
     def _serve_one(self) -> bool:
         wire, head, charge = self._wire, None, Charge(self._parts.budget)
         try:
             try:
                 head = wire.read_head()
-                if self._parts.is_draining and not self._trip:
+                if self._parts.is_draining and not self._was_accepted:
                     raise Fault(faults.UNAVAILABLE, "Server exiting")
                 route = head.route = head.route or self._route(head)
                 reply = route.handle(self, head, route, charge)

@@ -172,6 +172,8 @@ class Model:
             reply: Any = self._lanes.infer(admin.Request(self.signature.name, inputs=packed))
         finally:
             self.turnstile.leave()
+            if self.is_retired:  # A shortcut may keep this object long after.
+                self._lanes.close()
         if loan is None and monotonic() - started < _QUICK_SECONDS:
             request.trip = Trip(self, frame, reply)
         return reply, form, loan
@@ -225,6 +227,7 @@ class Plane:
     def infer(self, request: Inference, charge: Charge, has_left: Callable[[], bool]) -> Answer | None:
         """None if the request has not run, and is to go on to Triton."""
         if request.trip:
+            charge.add(len(request.trip.reply or b""), must=True)
             return request.trip.model.run(request, has_left)
         entry = self._entries.get(key := (request.model, request.version))
         if entry is None and not _VERSION.fullmatch(request.version):

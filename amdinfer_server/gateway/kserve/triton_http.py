@@ -61,7 +61,7 @@ class Response:
 class TritonHttp:
     """For one thread, which serves the `caller`."""
 
-    def __init__(self, path: str, caller: socket.socket | None = None) -> None:
+    def __init__(self, path: str, caller: socket.socket) -> None:
         self._path = path
         self._caller = caller
         self._socket: socket.socket | None = None
@@ -126,7 +126,7 @@ class TritonHttp:
         self._socket.connect(self._path)
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
-        if self._caller and self._give_up_at is None:
+        if self._give_up_at is None:
             self._poller.register(self._caller, select.POLLRDHUP)
 
     def _receive(self, patience: float) -> bytes:
@@ -136,7 +136,7 @@ class TritonHttp:
                 ready = self._poller.poll()
             elif not (ready := self._poller.poll(max(self._give_up_at + patience - monotonic(), 0) * 1000)):
                 raise CallerLeft
-            if self._caller and self._caller.fileno() in dict(ready):
+            if self._caller.fileno() in dict(ready):
                 self._poller.unregister(self._caller)
                 self._give_up_at = monotonic()
                 continue
