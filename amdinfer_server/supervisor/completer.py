@@ -16,13 +16,25 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from amdinfer_server.repository.configs import parse_triton
+from amdinfer_server.supervisor.table import Endpoint
 from amdinfer_server.triton.backends import PREFIX, source_folder
 from amdinfer_worker import config
 from amdinfer_worker.loading.files import model_file
 
 # A larger model's trial run outweighs the imports, and would hold up the others.
 _SMALL_BYTES = 16 << 20
+_MANY_MODELS = 3
 _PROGRAM = f"import sys; del sys.path[0]; from {__name__} import main; main()"
+
+
+def is_wanted(view: Path, endpoints: list[Endpoint]) -> bool:
+    """Not if an instance, which is called GROUP_NUMBER, could pass for its model's auto-complete stub."""
+    return len(list(view.glob("*/[0-9]*/*.onnx"))) >= _MANY_MODELS and not any(
+        group.name and group.name == endpoint.name.rpartition("_")[0]
+        for endpoint in endpoints
+        for group in parse_triton(endpoint.recipe.text).instance_group
+    )
 
 
 @contextlib.contextmanager
@@ -53,13 +65,15 @@ def main() -> None:
 
 def _serve(listener: socket.socket) -> None:
     with listener:
+        from amdinfer_worker.onnx_serving.trial import size_with_weights  # The supervisor has no use for it.
+
         worker = runpy.run_path(str(source_folder() / f"{PREFIX}onnxruntime/model.py"))["OnnxWorker"]
         while True:
             # After a failure the stub meets it again, and reports it as usual.
             with listener.accept()[0] as stub, contextlib.suppress(Exception), stub.makefile() as request:
                 folder, fields = json.load(request)
                 settings = config.settings_from(fields, Path(folder))
-                is_small = model_file(settings, ".onnx").stat().st_size <= _SMALL_BYTES
+                is_small = size_with_weights(model_file(settings, ".onnx")) <= _SMALL_BYTES
                 if is_small and "EXECUTION_ENV_PATH" not in settings.parameters:
                     config.complete(fields, worker, Path(folder))
                     stub.sendall(json.dumps(fields).encode())

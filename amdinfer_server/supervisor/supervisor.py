@@ -26,7 +26,6 @@ from amdinfer_server.supervisor.workspace import Workspace
 from amdinfer_server.triton.stub_site import COMPLETER
 
 _HURRIED_DRAIN_SECONDS = 3
-_MANY_MODELS = 3
 _CONTROL_FOLDER = Path(__file__).resolve().parent / "control_model"
 
 log = logging.getLogger(__name__)
@@ -55,7 +54,7 @@ class Supervisor:
         with self._transition:
             self._enrol_control()
             with contextlib.ExitStack() as stack:
-                if len(list(self.view.path.glob("*/[0-9]*/*.onnx"))) >= _MANY_MODELS:
+                if completer.is_wanted(self.view.path, self.endpoints.loaded()):
                     socket = self.workspace.completed / COMPLETER
                     stack.enter_context(completer.running(socket, self._launcher.environment()))
                 missing = self._launch(self.endpoints.loaded(), self.options.exit_on_error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import onnxruntime
 
@@ -27,6 +28,7 @@ from model_runtime import (
     ModelRunnerConfig,
 )
 from model_runtime.popef import Model
+from shm.caches import keep
 from shm.limits import INLINE_BYTES
 
 _log = logging.getLogger(__name__)
@@ -49,7 +51,8 @@ class Session:
         # A file that misstates an output's shape would draw a warning for every request.
         onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
 
-        self._outputs_fit = True
+        self._misfits: dict[tuple[Any, ...], bool] = {}
+        """The input shapes for which the outputs have proved to be other than the file says."""
         self._has_text = any(spec.dtype.hasobject for spec in (*model.inputs, *model.weights, *model.outputs))
 
         def start(name: str) -> None:
@@ -114,13 +117,14 @@ class Session:
     def _run(self, inputs: Arrays, out: Arrays) -> Arrays:
         try:
             try:
-                return self._runner.executeInto(inputs, out if self._outputs_fit else None)
+                fits = not (self._misfits and _shapes(inputs) in self._misfits)
+                return self._runner.executeInto(inputs, out if fits else None)
             except (InvalidTensorError, ExecutionError) as error:
-                if not (out and self._outputs_fit) or isinstance(error, DeviceFaultError):
+                if not (out and fits) or isinstance(error, DeviceFaultError):
                     raise
             # A file may misstate an output's shape, and then its result does not fit in `out`.
             results = self._runner.executeInto(inputs, None)
-            self._outputs_fit = False
+            keep(self._misfits, _shapes(inputs), True)
             return results
         except DeviceFaultError as error:
             raise WorkerError(str(error)) from None
@@ -130,3 +134,7 @@ class Session:
     def close(self) -> None:
         self._direct = None
         self._runner.close()
+
+
+def _shapes(inputs: Arrays) -> tuple[Any, ...]:
+    return tuple(array.shape for array in inputs.values())

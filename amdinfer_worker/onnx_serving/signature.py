@@ -38,8 +38,14 @@ class Signature:
         return 1 << (rows.bit_length() - 1)
 
 
-def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signature:
-    """With `batched`, the operator has said that the first axis is a batch, and is believed."""
+def read_signature(
+    model: Model, settings: Settings, *, batched: bool, may_be_wrong: bool = False
+) -> Signature:
+    """With `batched`, the operator has said that the first axis is a batch, and is believed.
+
+    For a worker whose output shapes `may_be_wrong`, the file is believed about the rows of an untried model.
+    Its outputs can then be written in place.
+    """
     # As on Triton, an input that has a value in the file is offered only if the config lists it.
     listed = {tensor.name: tensor for tensor in settings.inputs}
     weights = [spec for spec in model.weights if spec.name in listed]
@@ -64,7 +70,8 @@ def read_signature(model: Model, settings: Settings, *, batched: bool) -> Signat
     if optional:  # The trial has not seen what other values of theirs would do.
         findings = Findings(findings.observations)
     is_batch = rows_vary and (batched or findings.independent_rows)
-    outputs = [_checked_output(spec, names, findings, is_batch) for spec in results]
+    believes_rows = may_be_wrong and not findings.observations
+    outputs = [_checked_output(spec, names, findings, is_batch, believes_rows) for spec in results]
     has_batch_axis = rows_vary and all(tensor.shape[:1] == (BATCH,) for tensor in outputs)
     inputs = [*_only_useful_names(inputs, outputs), *optional]
     return Signature(
@@ -132,7 +139,9 @@ def _name_axes(spec: TensorSpec, names: dict[str, str], rows_vary: bool) -> Tens
     return Tensor(spec.name, spec.dtype, shape)
 
 
-def _checked_output(spec: TensorSpec, names: Mapping[str, str], findings: Findings, is_batch: bool) -> Tensor:
+def _checked_output(
+    spec: TensorSpec, names: Mapping[str, str], findings: Findings, is_batch: bool, believes_rows: bool
+) -> Tensor:
     """Keep each size and name that every trial run bore out."""
     runs = [(run.sizes, run.shapes[spec.name]) for run in findings.observations]
     claimed = spec.shape
@@ -143,8 +152,7 @@ def _checked_output(spec: TensorSpec, names: Mapping[str, str], findings: Findin
     shape: list[Axis] = []
     for place, axis in enumerate(claimed):
         seen = [(sizes, actual[place] if place < len(actual) else None) for sizes, actual in runs]
-        # The file is believed about the rows of a model too large to try, or its output would be copied.
-        if place == 0 and (is_batch or (not runs and names.get(str(axis)) == BATCH)):
+        if place == 0 and (is_batch or (believes_rows and names.get(str(axis)) == BATCH)):
             shape.append(BATCH)
         elif isinstance(axis, int):
             shape.append(axis if all(size == axis for _, size in seen) else -1)

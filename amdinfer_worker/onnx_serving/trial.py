@@ -51,7 +51,7 @@ def try_model(
     source: Path | bytes, inputs: Sequence[Tensor], outputs: Sequence[str], batch_axis: str | None
 ) -> Findings:
     """Every input axis that varies must have a name."""
-    if _size(source) > MAX_MODEL_BYTES:
+    if size_with_weights(source) > MAX_MODEL_BYTES:
         return Findings()
     # Importing `onnx` takes a fifth of a small instance's start, and most instances need no trial.
     from amdinfer_worker.onnx_serving.operators import read_operators
@@ -75,7 +75,7 @@ def try_model(
     return Findings()
 
 
-def _size(source: Path | bytes) -> int:
+def size_with_weights(source: Path | bytes) -> int:
     if isinstance(source, bytes):
         return len(source)
     files = [source, *(source.parent / name for name in data_files(source))]

@@ -36,14 +36,15 @@ class HuggingFaceWorker(Worker):
         else:
             require("PIL.Image")
             self._max_pixels = pixel_limit(settings)
-        provider = settings.text("provider", "").strip()
-        on_cpu = (provider or settings.device) == "cpu"
-        self._is_packed = on_cpu and (settings.directory / packed.GRAPH_FILE).exists()
-        graph = read_model(settings.directory / (packed.GRAPH_FILE if self._is_packed else GRAPH_FILE))
-        self._session = Session(graph, settings, provider)
-        self._grouping = texts.ON_CPU if self._session.provider == "cpu" else texts.ON_ACCELERATOR
-        if self._is_packed:
-            self._grouping = texts.PACKED
+        provider, for_cpu = settings.text("provider", "").strip(), settings.directory / packed.GRAPH_FILE
+        self._is_packed = for_cpu.exists() and (provider or settings.device) == "cpu"
+        graph = for_cpu if self._is_packed else settings.directory / GRAPH_FILE
+        self._session = Session(read_model(graph), settings, provider)
+        on_cpu = self._session.provider == "cpu"
+        if on_cpu and for_cpu.exists() and not self._is_packed:  # A GPU has given way to it, say.
+            self._session.close()
+            self._session, self._is_packed = Session(read_model(for_cpu), settings, "cpu"), True
+        self._grouping = texts.PACKED if self._is_packed else texts.ON_CPU if on_cpu else texts.ON_ACCELERATOR
         self._encoded = [tensor.name for tensor in tensors.encoded_inputs(recipe)]
         self._raw = [tensor.name for tensor in tensors.raw_inputs(recipe)]
         self._answer = GRAPH_OUTPUTS[recipe.task][1]

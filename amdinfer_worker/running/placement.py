@@ -39,10 +39,10 @@ class Placement:
         np.copyto(target, array)
 
     def prefetch(self, jobs: Sequence[Any]) -> None:
-        """Start to bring the inputs of jobs that will run soon. Only called if `on_device`."""
+        """Start to bring the inputs of jobs that will run soon."""
 
     def bring(self, jobs: Sequence[Any]) -> None:
-        """Put the inputs where the worker wants them. Only called if `on_device`."""
+        """Put the inputs where the worker wants them."""
 
     def settle(self) -> None:
-        """Wait until the device has finished with the callers' memory. Only called if `on_device`."""
+        """Wait until the device has finished with the callers' memory."""

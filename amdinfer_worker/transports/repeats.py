@@ -25,7 +25,10 @@ class Repeat:
         self.job.replies, self.job.version = job.replies, job.version
         self._engine, self._head, self._size = engine, frames.head_of(frame), len(frame)
         self._inputs, self._parameters = job.entries, job.inputs.parameters
-        self._outputs = [output[:3] for output in job.plan.known]
+        # In the order that the worker returned them, as every other reply has it.
+        order = [entry.name for entry in frames.parse_head(frames.head_of(job.reply)).entries]
+        known = sorted(job.plan.known, key=lambda output: (*order, output.name).index(output.name))
+        self._outputs = [output[:3] for output in known]
         self._reply = frames.Layout([(*output, False) for output in self._outputs], {"version": job.version})
 
     @staticmethod

@@ -18,7 +18,7 @@ class OnnxWorker(Worker):
     def declare(cls, settings: Settings) -> Declaration:
         model = read_model(model_file(settings, ".onnx"), settings.outputs)
         rows = requested_batch_size(settings)
-        signature = read_signature(model, settings, batched=rows > 0)
+        signature = read_signature(model, settings, batched=rows > 0, may_be_wrong=True)
         if rows and not signature.has_batch_axis:
             raise WorkerError(
                 f"a batch size is set, but the first axis is not free in every tensor of the model "

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from model_runtime._core.cuda import following_stream
-from model_runtime._errors import DeviceUnavailableError, ModelFileError
+from model_runtime._core.cuda import following_stream, gpu_uuids
+from model_runtime._errors import DeviceFaultError, DeviceUnavailableError, ModelFileError
 from model_runtime.popef import Model
 
 
@@ -135,7 +135,13 @@ def behind_default_stream(device_id: int, options: OnnxOptions) -> tuple[int, On
     if key in options.provider_options or key in options.cuda_options:
         raise ValueError(f"follow_default_stream chooses the stream; leave {key} out")
     require_provider("tensorrt")
-    stream = following_stream(device_id)
+    try:
+        if device_id >= len(gpu_uuids()):
+            raise DeviceFaultError(f"GPU {device_id} is not visible")
+        stream = following_stream(device_id)
+    except DeviceFaultError as error:
+        name, remedy = PROVIDERS["tensorrt"].ort_name, PROVIDERS["tensorrt"].remedy
+        raise DeviceUnavailableError(f"{name} did not start ({error}): {remedy}") from error
     own, for_cuda = ({**each, key: str(stream)} for each in (options.provider_options, options.cuda_options))
     return stream, replace(options, provider_options=own, cuda_options=for_cuda)
 

@@ -1,4 +1,4 @@
-"""One model on one device: the only place where a model is run."""
+"""One model on one device."""
 
 from __future__ import annotations
 

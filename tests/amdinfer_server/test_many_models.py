@@ -39,3 +39,11 @@ def test_each_gets_the_config_or_the_error_that_it_would_get_alone(tmp_path):
         assert not [
             child for child in psutil.Process(server.pid).children() if "completer" in str(child.cmdline())
         ]
+
+
+def test_an_instance_may_have_its_models_name(tmp_path):
+    for number in range(3):
+        write_onnx(tmp_path / f"net_{number}/1", DOUBLE)
+        (tmp_path / f"net_{number}/config.pbtxt").write_text('instance_group { name: "net" count: 1 }')
+    with RunningServer(tmp_path) as server, HttpClient(server.http) as client:
+        assert client.infer("net_0", {"x": np.ones((1, 4), np.float32)})["y"].sum() == 8

@@ -86,3 +86,19 @@ def test_the_short_cut_changes_nothing(seed, monkeypatch):
     assert len(runs) > len(frames) / 2
     monkeypatch.setattr(Repeat, "suits", lambda *_: False)
     assert outcome(frames) == short
+
+
+class Backwards(Worker):
+    inputs = (Tensor("x", "float32", [1]),)
+    outputs = (Tensor("a", "float32", [1]), Tensor("b", "float32", [1]))
+
+    def run(self, inputs, out):
+        return {"b": inputs["x"] + 2, "a": inputs["x"] + 1}
+
+
+def test_the_outputs_keep_their_order():
+    with contextlib.closing(LocalInstance(Backwards)) as instance, instance.lane() as lane:
+        for _ in range(6):
+            lane.sendall(inline_frame(np.float32([0])))
+            outputs = read_reply(next_reply(lane))[1]
+            assert [(name, array.item()) for name, array in outputs.items()] == [("b", 2), ("a", 1)]

@@ -14,12 +14,14 @@ from amdinfer_worker.onnx_serving.compiling import compiling
 from amdinfer_worker.onnx_serving.session import Session
 from model_runtime import (
     DeviceFaultError,
+    DeviceUnavailableError,
     ExecutionError,
     ModelRunner,
     ModelRunnerConfig,
     OnnxOptions,
     available_providers,
 )
+from model_runtime._core import providers
 from model_runtime._core.providers import behind_default_stream
 from model_runtime._devices.engine import _failure
 from model_runtime.popef import Model
@@ -133,3 +135,9 @@ def test_tensorrt_waits_for_a_copy_that_is_still_queued(loaded, follows):
         with cupy.cuda.Stream.null if follows else cupy.cuda.Stream(non_blocking=True):
             x[...] = (busy @ busy)[:8, :4]
         assert (cupy.asarray(runner.executeInto({"x": x}, None)["y"]) == 2 * 8192).all()
+
+
+def test_tensorrt_on_a_gpu_that_is_not_there_is_unavailable(monkeypatch):
+    monkeypatch.setattr(providers, "require_provider", lambda _: None)  # As in the GPU build.
+    with pytest.raises(DeviceUnavailableError, match="did not start"):
+        behind_default_stream(99, OnnxOptions("tensorrt", follow_default_stream=True))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from amdinfer_migraphx.model import MigraphxWorker
 from amdinfer_onnxruntime.model import OnnxWorker
 
 from amdinfer_worker import Settings, Tensor, WorkerError
@@ -118,6 +119,8 @@ def test_a_model_too_large_to_try_is_served_unbatched(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "MAX_MODEL_BYTES", 10)
     declaration = declared(tmp_path, DOUBLE)
     assert (declaration.max_batch_size, shapes(declaration)) == (0, [("batch", 4), ("batch", 4)])
+    strict = MigraphxWorker.declare(settings(tmp_path))
+    assert (strict.max_batch_size, shapes(strict)) == (0, [(-1, 4), (-1, 4)])
 
 
 def test_the_operator_has_the_last_word_on_batching(tmp_path):
