@@ -16,6 +16,7 @@ from amdinfer_server.repository.configs import amdinfer_steps, parse_triton, rea
 from amdinfer_server.repository.folders import CONFIG, NOT_THE_MODELS, config_file, find_model
 from shm.limits import ANY_ROWS
 
+DELAY = "max_queue_delay_microseconds"
 _UNTUNABLE = {
     "ensemble_scheduling": "it is an ensemble; tune each of its steps",
     "sequence_batching": "it keeps state for each sequence, and tuning repeats one request",
@@ -32,6 +33,8 @@ class Change:
     threads_parameter: str = ""
     takes_any_rows: bool = False
     """If so, it must go on taking them, and only its merging is bounded."""
+    batch_delay: int = 0
+    """In microseconds. A worker's own delay holds only while the config has no `dynamic_batching`."""
 
     def applied_to(self, text: str) -> str:
         if self.instances:
@@ -39,6 +42,8 @@ class Change:
         if self.batch_size and self.takes_any_rows:
             text = with_value(text, "max_batch_size", str(ANY_ROWS))  # Triton checks before it fills that in.
             text = with_value(text, "dynamic_batching.preferred_batch_size", f"[{self.batch_size}]")
+            if self.batch_delay:
+                text = with_value(text, f"dynamic_batching.{DELAY}", str(self.batch_delay))
         elif self.batch_size:
             text = with_value(text, "max_batch_size", str(self.batch_size))
         return with_parameter(text, self.threads_parameter, str(self.threads)) if self.threads else text
@@ -63,9 +68,8 @@ class ModelFolder:
         shutil.copytree(
             self.path,
             copy,
-            ignore=shutil.ignore_patterns(*NOT_THE_MODELS),
+            ignore=_left_out,
             copy_function=lambda file, link: os.symlink(file, link),
-            ignore_dangling_symlinks=True,
         )
         for folder, _, _ in os.walk(copy):
             os.chmod(folder, 0o700)
@@ -103,3 +107,9 @@ class ModelFolder:
         except InvalidRequest as error:
             raise InvalidRequest(f"cannot tune {self.file}: {error}") from None
         return text
+
+
+def _left_out(folder: str, names: list[str]) -> set[str]:
+    """`copytree`'s own test for a broken link reads a relative one from the current folder."""
+    broken = {name for name in names if not os.path.exists(os.path.join(folder, name))}
+    return broken | shutil.ignore_patterns(*NOT_THE_MODELS)(folder, names)

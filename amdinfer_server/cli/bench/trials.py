@@ -33,6 +33,7 @@ class Goal:
     """For each number of callers."""
     deadline: float
     """By `time.monotonic`."""
+    version: str = ""
 
     @property
     def seconds_left(self) -> float:
@@ -80,7 +81,7 @@ class Trials:
         with NativeClient(self._server, timeout=timeout) as client:
             admin = Admin(client)
             with waiting(f"loading {name}"):
-                admin.control.model_load(name, {}, timeout)
+                admin.control.model_load(name, {}, timeout, self._goal.version, bool(self._goal.version))
             try:
                 return self._best_load(change, self._checked_workload(client, admin))
             finally:

@@ -29,6 +29,7 @@ def tune(args: argparse.Namespace) -> None:
         args.transport[0] if args.transport else "auto",
         args.seconds,
         time.monotonic() + (args.max_seconds or arguments.TUNING_SECONDS),
+        args.model_version,
     )
     with private_trials(model, goal, lambda client, name: workload_for(client, name, args)) as trials:
         try:
@@ -76,6 +77,10 @@ def _cautions(best: Trial, present: Trial) -> list[str]:
         notes.append("p99 needs 100 requests or more to mean much; raise --seconds")
     if (limit := best.signature.max_batch_size) < present.signature.max_batch_size:
         notes.append(f"with this max_batch_size, a request of more than {limit} rows is refused")
+    if best.change.batch_size and best.change.takes_any_rows:
+        notes.append(
+            "max_batch_size vouches that rows are independent; remove it for a version that mixes them"
+        )
     return notes
 
 

@@ -11,7 +11,7 @@ import psutil
 
 import amdinfer_client
 from amdinfer_client.admin import Signature
-from amdinfer_server.cli.bench.model_folder import Change, ModelFolder
+from amdinfer_server.cli.bench.model_folder import DELAY, Change, ModelFolder
 from amdinfer_server.cli.bench.trials import Goal, Trial, Trials
 from amdinfer_server.errors import ServerError
 from amdinfer_server.repository.folders import fingerprint_of
@@ -86,12 +86,13 @@ class Tuning:
                     self.notes.append(f"{_in_words(change)} was left out: {error}")
         if untried:
             self.notes.append(f"the time ran out with {untried} more to try; raise --max-seconds")
-        elif self.best.is_within_p99 and self.best is not self.tried[0]:
+        if self.best.is_within_p99 and self.best is not self.tried[0]:
             self._confirm()
 
     def _confirm(self) -> None:
         """The machine may have been busier during the first trial than since."""
         if self._goal.seconds_left < self._goal.seconds:
+            self.notes.append("no time was left to check the gain against a second trial")
             return
         log.info("trying the present config again")
         try:
@@ -131,12 +132,16 @@ class Tuning:
         if not (limit := signature.max_batch_size):
             self.notes.append("batch sizes were not tuned: the model does not batch")
             return
+        if self._goal.callers[-1] == 1:
+            self.notes.append("batch sizes were not tuned: one caller's requests are never merged")
+            return
+        delay = int(signature.config.get("dynamic_batching", {}).get(DELAY, 0))
         for requests in _REQUESTS_IN_A_BATCH:
             size = requests * self._trials.rows
-            # A limit that the config does not state is the worker's own.
-            is_allowed = size <= limit or self._model.config.max_batch_size
+            # A limit that the config does not state is the worker's own, and 1 may mean that rows get mixed.
+            is_allowed = size <= limit or self._model.config.max_batch_size > 1
             if is_allowed and size != usual_rows(signature.config):
-                yield replace(change, batch_size=size, takes_any_rows=limit == ANY_ROWS)
+                yield replace(change, batch_size=size, takes_any_rows=limit == ANY_ROWS, batch_delay=delay)
             if requests >= self._goal.callers[-1]:
                 break
 

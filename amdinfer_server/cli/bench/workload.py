@@ -39,7 +39,7 @@ class Workload:
             return self.client.infer(
                 model, self.arrays, transport, version=version, parameters=self.parameters
             )
-        if transport != WIRE:
+        if transport not in (WIRE, "auto"):
             raise TransportError("a stream always takes the wire")
         last: Mapping[str, np.ndarray] = {}
         for answer in self.client.stream(model, self.arrays, version=version, parameters=self.parameters):

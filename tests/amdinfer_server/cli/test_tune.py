@@ -25,7 +25,7 @@ class Sleeper(Worker):
         return Declaration([Tensor("x", "float32", [1])], [Tensor("y", "float32", [1])])
 
     def run(self, inputs, out):
-        time.sleep(0.05)
+        time.sleep(0.2)
         return {"y": -inputs["x"]}
 
 TritonPythonModel = triton_model(Sleeper)
@@ -56,7 +56,7 @@ def settings(trial):
 def test_a_model_with_no_config_gets_the_best_one(amdinfer):
     (MODEL / "1").mkdir(parents=True)
     (MODEL / "1/model.py").write_text(SLEEPER)
-    outcome = amdinfer("bench", "--tune", "net", "--p99", "5000ms", "-c", 4, "--seconds", 0.3, "--write")
+    outcome = amdinfer("bench", "--tune", "net", "--p99", "5000ms", "-c", 4, "--seconds", 1.5, "--write")
     assert outcome.status == 0 and "trying instances 2 (1 of 1)" in outcome.err
     assert "trying the present config again" in outcome.err
     assert re.search(r"^ +1 +- +- +4 .* present\n +2 +- +- +4 .* best$", outcome.out, re.MULTILINE)
@@ -65,17 +65,18 @@ def test_a_model_with_no_config_gets_the_best_one(amdinfer):
 
 
 def test_each_setting_reaches_the_model_and_a_missed_p99_changes_nothing(amdinfer):
-    write_onnx(MODEL / "1", DOUBLE)
+    write_onnx(Path("store"), DOUBLE)
+    (MODEL / "2").mkdir(parents=True)  # Only the version that is asked for can load.
+    (MODEL / "1").symlink_to("../../store")
     (MODEL / "config.pbtxt").write_text('backend: "amdinfer_onnxruntime" # No newline follows.')
     before = fingerprint_of(MODEL)
-    outcome = amdinfer(
-        "bench", "--tune", MODEL, "--p99", 1e-6, "-c", 1, "--seconds", 0.02, "--write", "--json"
-    )
+    flags = "--p99 1e-6 -c 2 --seconds 0.02 --model-version 1 --write --json"
+    outcome = amdinfer("bench", "--tune", MODEL, *flags.split())
     assert outcome.status == 1 and "no config kept the p99 within 1e-06 ms" in outcome.err
     report = json.loads(outcome.out)
     tried = list(map(settings, report["trials"]))
     assert [each[:2] for each in tried[:3]] == [(1, None), (2, 1), (1, 1)]
-    assert [each[2] for each in tried[3:]] == [1]
+    assert [each[2] for each in tried[3:]] == [1, 4]
     assert (report["best"], report["written"], fingerprint_of(MODEL)) == (None, None, before)
 
 
@@ -134,13 +135,14 @@ def test_an_edit_changes_its_values_and_nothing_else():
             word + draw.choice([" ", "\n", " # count: 1 } it's\n"]) for word in " ".join(parts).split()
         )
         any_rows = draw.random() < 0.5
-        change = Change(5, 6, 7, "threads", any_rows)
+        change = Change(5, 6, 7, "threads", any_rows, 9)
         edited, expected = change.applied_to(text), parse_triton(text)
         (expected.instance_group[0] if expected.instance_group else expected.instance_group.add()).count = 5
         expected.parameters["threads"].string_value = "6"
         expected.max_batch_size = ANY_ROWS if any_rows else 7
         if any_rows:
             expected.dynamic_batching.preferred_batch_size[:] = [7]
+            expected.dynamic_batching.max_queue_delay_microseconds = 9
         assert parse_triton(edited) == expected, edited
         assert edited.count("it's") == text.count("it's") and ("newer_field" in edited) == ("newer" in text)
         assert change.applied_to(edited) == edited
