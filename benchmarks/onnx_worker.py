@@ -66,7 +66,7 @@ def compare(
         report.target(f"{model}, {callers}, lane: share of in-process", share, at_least=0.97)
 
 
-def main() -> Report:
+def main() -> None:
     report = Report("The ONNX Runtime worker")
     models = [("resnet50", resnet50_onnx(), one_image(), 1), ("minilm", minilm_onnx(), one_sentence(), 8)]
     with tempfile.TemporaryDirectory() as repository:
@@ -76,7 +76,6 @@ def main() -> Report:
             for model in models:
                 compare(report, client, *model)
     report.print()
-    return report
 
 
 if __name__ == "__main__":

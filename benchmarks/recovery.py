@@ -52,7 +52,7 @@ def one_kill(server: RunningServer, client: HttpClient, callers: int) -> tuple[f
     return min(answers) - killed, sum(each.result() for each in own), other.result()
 
 
-def main() -> Report:
+def main() -> None:
     report = Report(f"A small worker is killed under HTTP callers, median of {ROUNDS}")
     for callers in (CALLERS, 1):
         rounds = []
@@ -68,7 +68,6 @@ def main() -> Report:
         report.target(f"failed calls to the other model, {callers} calling", sum(other), at_most=0)
         report.target(f"seconds until it answers again, {callers} calling", median, at_most=1)
     report.print()
-    return report
 
 
 if __name__ == "__main__":

@@ -26,7 +26,11 @@ ROUNDS = 5
 TOTAL = "Server: first answer"
 MANY = 24
 # The least that a Python model can do to serve an ONNX file, with the two instances that Triton gives one.
-PLAIN_CONFIG = 'backend: "python" instance_group {kind: KIND_CPU count: 2}'
+PLAIN_CONFIG = """
+backend: "python" instance_group {kind: KIND_CPU count: 2}
+input {name: "x" data_type: TYPE_FP32 dims: [-1, 4]} output {name: "y" data_type: TYPE_FP32 dims: [-1, 4]}
+"""
+PLAIN_FLAGS = "--model-load-thread-count=32", "--disable-auto-complete-config"
 PLAIN_MODEL = """
 class TritonPythonModel:
     def initialize(self, args):
@@ -107,11 +111,11 @@ def plain_ready(count: int) -> float:
             (version / "model.py").write_text(PLAIN_MODEL)
             version.with_name("config.pbtxt").write_text(PLAIN_CONFIG)
         start = time.perf_counter()
-        with bare_triton(Path(folder, "models"), Path(folder), "--model-load-thread-count=32"):
+        with bare_triton(Path(folder, "models"), Path(folder), *PLAIN_FLAGS):
             return time.perf_counter() - start
 
 
-def main() -> Report:
+def main() -> None:
     samples = defaultdict(list)
     with tempfile.TemporaryDirectory() as repository:
         shutil.copytree(CHECKOUT / "model_repository/echo", Path(repository, "echo"))
@@ -132,7 +136,6 @@ def main() -> Report:
     )
     report.target(f"time to ready with {MANY} ONNX models, over that with one", many / one, at_most=3)
     report.print()
-    return report
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ def draw(results: Results, path: Path) -> None:
     workloads = workloads or list(results.workloads)[: len(_PREFERRED)]
     callers = results.callers[0]
     rivals = {name: title for name, title in results.rivals.items() if not RIVALS[name].model}
+    if not rivals:
+        return
     columns = min(len(workloads), _COLUMNS)
     rows = -(-len(workloads) // columns)
     # Text stays text, which keeps an SVG small.

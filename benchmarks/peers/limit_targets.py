@@ -28,6 +28,6 @@ def limit_verdicts(results: Results) -> list[Verdict]:
         for callers in results.callers:
             if ratio := speed_over(results, f"lane-{kind}", (f"lane-{kind}-asleep",), "echo", callers):
                 label = f"{results.rivals[f'lane-{kind}']}, over never spinning"
-                note = "two equal rivals differ by a tenth"
+                note = "spinning turns itself off; " * (kind == QUOTA) + "two equal rivals differ by a tenth"
                 found.append(Verdict(f"{label}: {place_of(results, 'echo', callers)}", 0.9, ratio, note))
     return found

@@ -65,7 +65,7 @@ class Cell:
     tuning: str
     figures: Figures | None = None
     missing: str = ""
-    """With no figures: NO_MEMORY, NO_TIME or FAILED."""
+    """With no figures: NO_MEMORY, NO_TIME, NO_RIGHT or FAILED."""
     detail: str = ""
 
     @property
