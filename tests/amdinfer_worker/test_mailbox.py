@@ -100,8 +100,8 @@ def test_a_refused_frame_leaves_the_lane_in_step(ends):
 
 def test_a_replaced_model_runs_nothing_more(ends):
     instance, lane = ends
+    claim_to_listen(instance, lane)
     instance.engine.turns.is_replaced[0] = 1
-    lane.mailbox.cells[mailbox.LISTENING] = 1
     assert call(lane, frame_of(1)) == (frames.Status.CLOSED, True) and not instance.engine.worker.seen
 
 
@@ -125,8 +125,8 @@ def test_the_caller_knows_whether_a_lost_worker_had_taken_the_frame(ends, was_ta
 
 def test_a_timeout_is_kept(ends):
     claim_to_listen(*ends)
-    with pytest.raises(TimeoutError):
-        ends[1].call_by_mailbox(frame_of(1, pause=0.3), time.monotonic() + 0.02, held := object())
+    with ends[0].engine.turns, pytest.raises(TimeoutError):
+        ends[1].call_by_mailbox(frame_of(1), time.monotonic() + 0.02, held := object())
     assert list(ends[1].owed) == [held]
 
 

@@ -37,7 +37,7 @@ def repository(known, tmp_path_factory):
     sources = {**known["models"], "small": references() / "small"}
     with ThreadPoolExecutor(2) as pool:
         for done in pool.map(
-            lambda name: run_amdinfer("add", sources[name], "-n", name, "-r", folder), KINDS
+            lambda name: run_amdinfer("add", sources[name], "-n", name, "-r", folder, "--no-trial"), KINDS
         ):
             assert done.returncode == 0, done.stderr
     return folder

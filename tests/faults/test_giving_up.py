@@ -144,9 +144,10 @@ def test_a_request_that_is_running_keeps_its_input_after_a_timeout(probes, tmp_p
                 gc.collect()
                 shm.trim()
                 assert host.locate(filled(3)) != place
+            held = blocks_in_use()
         finally:
             (tmp_path / "go").touch()
-        wait_until(lambda: shm.trim() or host.locate(filled(3)) == place, 30, "the input to come back")
+        wait_until(lambda: blocks_in_use() < held, 30, "the input to come back")
         assert host.locate(neighbour)[0] == place[0]
 
 

@@ -28,7 +28,7 @@ def python_with(*requirements):
     wanted = (*requirements, f"torch=={version('torch')}")
 
     def install(folder):
-        output_of(sys.executable, "-m", "venv", folder)
+        output_of(sys.executable, "-m", "venv", "--without-pip", folder)
         (packages,) = folder.glob("lib/*/site-packages")
         (packages / "outer.pth").write_text(f"import site; site.addsitedir({here!a})\n")
         output_of(folder / "bin/python", "-m", "pip", "install", "--no-compile", *wanted)
@@ -64,7 +64,7 @@ def references():
 
 def once_for_this_code(name, work):
     """For an export that is not kept. It runs until it passes, and again after any change to that code."""
-    rooms = ("amdinfer_server/adding", "amdinfer_worker/pretrained")
+    rooms = ("amdinfer_server/adding", "amdinfer_server/cli", "amdinfer_worker/pretrained")
     files = [
         *sorted(file for room in rooms for file in (CHECKOUT / room).rglob("*.py")),
         inspect.getfile(work),

@@ -133,7 +133,8 @@ def test_callers_share_a_lane_wait_their_turn_and_are_counted(gateway, repeaters
             waits = [caller.start([number]) for number, caller in enumerate(callers)]
             time.sleep(0.05)
         assert [wait()[:4] for wait in waits] == [np.float32(number + 1).tobytes() for number in range(8)]
-    wait_until(lambda: successes(gateway, "probe") == before + 8, 5)
+    # A request is counted just after its reply, so `before` may lack the first.
+    wait_until(lambda: successes(gateway, "probe") - before in (8, 9), 5)
 
 
 def test_a_load_fails_nothing_and_a_workers_death_fails_what_it_had(gateway, repeaters):

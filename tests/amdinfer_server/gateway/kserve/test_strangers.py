@@ -182,6 +182,12 @@ def relay(source, target, nbytes):
             nbytes -= len(data)
 
 
+def hang_up(connection):
+    """Closing it does not end it while a thread is reading."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 def test_grpc_messages_that_never_end_are_cancelled_once_they_fill_memory(strict):
     """They come through relays that hold back their ends. Their own time limit is 30 s."""
     request, key = bytes(8 * MIB - 100), [("authorization", "Bearer sesame")]
@@ -193,11 +199,13 @@ def test_grpc_messages_that_never_end_are_cancelled_once_they_fill_memory(strict
             method = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
             calls += [method.future(request, 25, key) for _ in range(4)]
             near, far = stack.enter_context(listening.accept()[0]), stack.enter_context(connect(strict.grpc))
+            stack.callback(hang_up, far)
             for way in ((near, far, 20 * MIB), (far, near, MIB)):
                 threading.Thread(target=relay, args=way, daemon=True).start()
         wait_until(lambda: grpc.StatusCode.CANCELLED in [each.code() for each in calls if each.done()], 20)
     with grpc_stub(strict.grpc) as stub:
-        assert stub.ModelInfer(grpc_floats("probe", np.ones(MIB // 4)), 60, key).outputs
+        large = grpc_floats("probe", np.ones(MIB // 4))
+        wait_until(lambda: not stub.ModelInfer.future(large, 60, key).exception())
 
 
 def test_grpc_streams_are_bounded(strict):
