@@ -253,4 +253,8 @@ def test_zero_copy_needs_neither_the_supervisor_nor_auto_complete(stripped):
                 result = client.infer(model, {"x": shared(50_000)}, asked)
                 assert (result.transport, result.reason, result["y"].min()) == (taken, "", 2)
         assert client.infer("plain", {"x": shared(2)}).transport == "wire"
-        assert plain.get_inference_statistics("plain")["model_stats"][0]["execution_count"] == 1
+        # Triton counts a call after it has answered.
+        runs = wait_until(
+            lambda: plain.get_inference_statistics("plain")["model_stats"][0]["execution_count"]
+        )
+        assert runs == 1
