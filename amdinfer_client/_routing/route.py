@@ -69,7 +69,8 @@ class Route:
 
     def lanes(self, request: Request) -> Lanes:
         if self._lanes is None:
-            self._lanes = Lanes(self._by_reference(request))
+            made = Lanes(self._by_reference(request))
+            self._lanes = self._lanes or made  # Threads that start together must end with one set of lanes.
         return self._lanes
 
     def close(self) -> None:
@@ -115,5 +116,6 @@ class Route:
 
     def _by_reference(self, request: Request) -> Reference:
         if self._reference is None:
-            self._reference = Reference(self._protocol, self.signature, self._triton_shm, request)
+            made = Reference(self._protocol, self.signature, self._triton_shm, request)
+            self._reference = self._reference or made
         return self._reference

@@ -57,7 +57,7 @@ def log():
                 scores = next(answers)["value"].to_numpy()
                 latencies += [now() - due for (_, due), _ in zip(sent.pop(0), scores, strict=True)]
         rows[f"dora-rs, {label}"] = loads.describe_records(latencies, now() - start)
-    finish(rows)
+        finish(rows)  # The next way may lose a message, and then never ends.
 
 
 def score():

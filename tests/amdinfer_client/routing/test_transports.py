@@ -2,6 +2,7 @@ import gc
 import re
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import tritonclient.http
 
 import amdinfer_client as amd
 import shm
+from amdinfer_client._routing import route
 from amdinfer_client._routing.request import Request
 from shm.link import owner
 from shm.memory import exports
@@ -281,6 +283,17 @@ def test_an_unknown_model_is_named(client):
 def test_a_request_too_large_for_the_wire_is_refused_at_once(client):
     with pytest.raises(amd.RequestRejectedError, match="the wire carries"):
         client.infer("touch", {"x": np.empty(1 << 29, np.float32)}, "wire")
+
+
+def test_threads_that_start_together_share_one_set_of_lanes(probes, monkeypatch):
+    """Or each would open a lane that no later call can use."""
+    together, make, used = threading.Barrier(8, timeout=60), route.Reference, set()
+    monkeypatch.setattr(route, "Reference", lambda *arguments: (together.wait(), make(*arguments))[1])
+    infer = route.Lanes.infer
+    monkeypatch.setattr(route.Lanes, "infer", lambda lanes, request: used.add(lanes) or infer(lanes, request))
+    with amd.HttpClient(probes.http, transport="lane") as client, ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda n: client.infer("probe", {"x": [n]})["y"][0] - n, range(8))) == [1] * 8
+    assert len(used) == 1
 
 
 def test_a_forked_child_has_its_own_memory_and_lanes(probes):
