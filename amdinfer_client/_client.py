@@ -281,8 +281,7 @@ class Client:
         parameters: Parameters | None = None,
         request_id: str = "",
     ) -> Request:
-        limit = self._timeout if timeout is NOT_GIVEN else checked_timeout(timeout)  # `_limit`, inlined.
-        way = transport or self._transport
+        limit, way = self._limit(timeout), transport or self._transport
         return Request(model, version, limit, inputs, way, self._prefer_lane, parameters, request_id, headers)
 
     def _limit(self, timeout: Timeout) -> float | None:

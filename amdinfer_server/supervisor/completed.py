@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from amdinfer_client.admin import CONTROL_MODEL
 from amdinfer_server.errors import ServerError
 from amdinfer_server.supervisor.session import Session
 from amdinfer_server.supervisor.table import Endpoint
+
+
+def has_namesake_instance(model: str, groups: Iterable[str]) -> bool:
+    """The auto-complete stub is known by having the model's name. An instance's is GROUP_NUMBER."""
+    return model.rpartition("_")[0] in filter(None, groups)
 
 
 class CompletedConfigs:
@@ -28,8 +34,7 @@ class CompletedConfigs:
         with contextlib.suppress(ServerError, OSError):  # Its restart is then only slower.
             configs = {version: session.config(name, str(version)) for version in recipe.versions}
             groups = {group["name"] for each in configs.values() for group in each.get("instance_group", ())}
-            # The auto-complete stub is known by having the model's name. An instance's is GROUP_NUMBER.
-            if name.rpartition("_")[0] not in groups:
+            if not has_namesake_instance(name, groups):
                 self._write(name, configs)
 
     def drop(self, name: str) -> None:

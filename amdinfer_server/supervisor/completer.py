@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from amdinfer_server.repository.configs import parse_triton
+from amdinfer_server.supervisor.completed import has_namesake_instance
 from amdinfer_server.supervisor.table import Endpoint
 from amdinfer_server.triton.backends import PREFIX, source_folder
 from amdinfer_worker import config
@@ -29,11 +30,9 @@ _PROGRAM = f"import sys; del sys.path[0]; from {__name__} import main; main()"
 
 
 def is_wanted(view: Path, endpoints: list[Endpoint]) -> bool:
-    """Not if an instance, which is called GROUP_NUMBER, could pass for its model's auto-complete stub."""
     return len(list(view.glob("*/[0-9]*/*.onnx"))) >= _MANY_MODELS and not any(
-        group.name and group.name == endpoint.name.rpartition("_")[0]
-        for endpoint in endpoints
-        for group in parse_triton(endpoint.recipe.text).instance_group
+        has_namesake_instance(each.name, [g.name for g in parse_triton(each.recipe.text).instance_group])
+        for each in endpoints
     )
 
 

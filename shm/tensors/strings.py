@@ -25,14 +25,15 @@ def size_of(array: np.ndarray) -> int:
 
 
 def joined(items: Iterable[bytes]) -> bytes:
-    return b"".join([part for item in items for part in (_LENGTH.pack(len(item)), item)])
+    return b"".join(_parts(items))
 
 
 def flatten(array: np.ndarray) -> np.ndarray:
     """Padded by up to an eighth, so that requests of like sizes share the head of their frames."""
-    flat = joined(array.ravel().tolist())
-    padding = -len(flat) % max(256, 1 << max(len(flat).bit_length() - 4, 0))
-    return np.frombuffer(flat + bytes(padding), np.uint8)
+    parts = _parts(array.ravel().tolist())
+    size = sum(map(len, parts))
+    parts.append(bytes(-size % max(256, 1 << max(size.bit_length() - 4, 0))))
+    return np.frombuffer(b"".join(parts), np.uint8)
 
 
 def unflatten(flat: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -48,6 +49,10 @@ def unflatten(flat: np.ndarray, shape: Sequence[int]) -> np.ndarray:
             raise ValueError("a string is cut short")
         items[index] = bytes(data[start:end])
     return items.reshape(shape)
+
+
+def _parts(items: Iterable[bytes]) -> list[bytes]:
+    return [part for item in items for part in (_LENGTH.pack(len(item)), item)]
 
 
 def _encoded(item: object) -> bytes:

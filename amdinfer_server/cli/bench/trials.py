@@ -39,6 +39,11 @@ class Goal:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether another measurement would pass the deadline."""
+        return self.seconds_left < self.seconds
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -108,7 +113,7 @@ class Trials:
             summary = timings[0].summary()
             trial = Trial(change, workload.signature, callers, summary, summary.p99_ms <= goal.p99_ms)
             best, idle_steps = (trial, 0) if best is None or trial.beats(best) else (best, idle_steps + 1)
-            if not trial.is_within_p99 or idle_steps == 2 or goal.seconds_left < goal.seconds:
+            if not trial.is_within_p99 or idle_steps == 2 or goal.is_out_of_time:
                 break
         if workload is self._first:
             once, again = ({n: a.copy() for n, a in workload.call(goal.transport).items()} for _ in range(2))

@@ -76,7 +76,7 @@ class Tuning:
         for stage in (self._shares, self._batch_sizes):
             changes = list(stage())
             for number, change in enumerate(changes, 1):
-                if self._goal.seconds_left < self._goal.seconds:
+                if self._goal.is_out_of_time:
                     untried += 1
                     continue
                 log.info("trying %s (%d of %d)", _in_words(change), number, len(changes))
@@ -91,7 +91,7 @@ class Tuning:
 
     def _confirm(self) -> None:
         """The machine may have been busier during the first trial than since."""
-        if self._goal.seconds_left < self._goal.seconds:
+        if self._goal.is_out_of_time:
             self.notes.append("no time was left to check the gain against a second trial")
             return
         log.info("trying the present config again")
