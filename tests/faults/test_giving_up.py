@@ -47,6 +47,13 @@ def blocks_in_use():
     return sum(len(arena.taken) for arena in host.pool._arenas)
 
 
+def is_taken(place):
+    shm.trim()
+    return any(
+        (arena.region.id, run.offset) == place for arena in host.pool._arenas for run in list(arena.taken)
+    )
+
+
 def end_a_call(client, transport, ending, x, asked, seconds):
     """The result, or None if the call was given up in time."""
     options = {"transport": transport, "parameters": asked}
@@ -144,10 +151,10 @@ def test_a_request_that_is_running_keeps_its_input_after_a_timeout(probes, tmp_p
                 gc.collect()
                 shm.trim()
                 assert host.locate(filled(3)) != place
-            held = blocks_in_use()
+            assert is_taken(place)
         finally:
             (tmp_path / "go").touch()
-        wait_until(lambda: blocks_in_use() < held, 30, "the input to come back")
+        wait_until(lambda: not is_taken(place), 30, "the input to come back")
         assert host.locate(neighbour)[0] == place[0]
 
 

@@ -151,7 +151,7 @@ def borrowed(stage, count, length):
         yield slot
 
 
-@pytest.mark.parametrize(("count", "live"), [(70_000, False), (20_000, True)])
+@pytest.mark.parametrize(("count", "live"), [(200_000, False), (20_000, True)])
 def test_many_frames_through_two_slots_leave_both_sides_flat(probes, http, count, live):
     stage = InferenceStage(http, "probe", max_in_flight=2, errors="yield")
     pids, marks = [os.getpid(), *probes.worker_pids("probe")], []
