@@ -1,7 +1,5 @@
 """Real processes are killed, stopped and hung, and the server must come back and leave nothing behind."""
 
-import os
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -34,6 +32,7 @@ from tests.support.faulty import (
 )
 from tests.support.fetching import get
 from tests.support.observe import dead_pools, metric
+from tests.support.suspension import suspend
 from tests.support.triton import RunningServer, wait_until
 
 
@@ -134,7 +133,7 @@ def test_triton_is_restarted_once_it_holds_too_many_dead_workers(repository):
 
 def test_hung_workers_are_replaced(server, client):
     before = [call(client, "hung"), call(client, "frozen")]
-    os.kill(before[1], signal.SIGSTOP)
+    suspend(before[1])
     with pytest.raises(ConnectionError):
         call(client, "hung", 600)
     for model, pid in zip(("hung", "frozen"), before, strict=True):
@@ -187,7 +186,7 @@ def test_triton_is_restarted_with_its_endpoints(server, client):
 
 def test_a_triton_that_stops_answering_is_replaced(server, client):
     triton = server.triton_pid
-    os.kill(triton, signal.SIGSTOP)
+    suspend(triton)
     wait_until(lambda: is_gone(triton))
     wait_until(client.serverLive)
     assert call(client, "bystander")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import socket
 import stat
 from functools import partial
@@ -14,6 +13,7 @@ from tests.support.compose import compose_config, start_service
 from tests.support.containers import CHANGES_USER, as_program, checkout_image
 from tests.support.observe import memfds
 from tests.support.probe_models import add_foreign, add_worker
+from tests.support.suspension import suspended
 from tests.support.triton import CHECKOUT, wait_until
 
 ADDRESS = "unix:/run/amdinfer/http"
@@ -166,11 +166,8 @@ def test_the_health_check_follows_the_server(server, repository):
     assert (check.returncode, check.stderr) == (1, "unhealthy: not ready: late\n")
 
     (triton,) = [process for process in server.main_process.children() if process.name() == "tritonserver"]
-    triton.send_signal(signal.SIGSTOP)
-    try:
+    with suspended(triton.pid):
         check = server.exec(["amdinfer-healthcheck", "--timeout=0.2"])
-    finally:
-        triton.send_signal(signal.SIGCONT)
     assert check.returncode == 1 and check.stderr.startswith("unhealthy: ")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 from types import SimpleNamespace
 
@@ -19,6 +18,7 @@ from shm.protocol.handshake import Kind, Notice, OwnerAddress
 from tests.support.callers import X, assert_serves, is_right, python_process
 from tests.support.observe import mapped, memfds, status_bytes
 from tests.support.raw_lane import RawClient, inline_frame, next_reply, read_reply, shared_frame, silent_owner
+from tests.support.suspension import suspended
 from tests.support.triton import wait_until
 
 NEIGHBOUR = """
@@ -192,9 +192,6 @@ def test_a_client_that_stops_reading_is_held_back_and_loses_nothing(probes, raw)
 
 
 def test_a_stopped_client_delays_nobody(probes, neighbour):
-    neighbour.send_signal(signal.SIGSTOP)
-    try:
+    with suspended(neighbour.pid):
         assert_serves(probes)
-    finally:
-        neighbour.send_signal(signal.SIGCONT)
     assert is_intact(neighbour)

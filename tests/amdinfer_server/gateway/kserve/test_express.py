@@ -14,6 +14,7 @@ import shm
 from amdinfer_client import BadStatus, GrpcClient, HttpClient
 from amdinfer_server.gateway.kserve.shortcuts import LEARN_EVERY, Pattern
 from tests.support.front_door import Repeater, answer_on, call, grpc_floats, grpc_stub, outcome, warm_up
+from tests.support.suspension import suspended
 from tests.support.triton import wait_until
 
 
@@ -42,19 +43,6 @@ def repeaters(request, gateway):
             return list(map(warm_up, made))
 
         yield make
-
-
-@contextlib.contextmanager
-def suspended(*pids):
-    processes = list(map(psutil.Process, pids))
-    for process in processes:
-        process.suspend()
-    try:
-        yield
-    finally:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
 
 
 def seeded_inputs(count):
@@ -127,14 +115,17 @@ def test_each_descriptor_is_its_own(gateway, protocol):
 def test_callers_share_a_lane_wait_their_turn_and_are_counted(gateway, repeaters):
     """Without the express they would need more lanes, which only Triton can open."""
     callers = repeaters(8, "probe", pid=1)
-    worker, before = pid_in(callers[0].start([0])()), successes(gateway, "probe")
+    worker = pid_in(callers[0].start([0])())
+    # A request is counted just after its reply, and so before the worker refuses the next.
+    with HttpClient(gateway.http) as client, pytest.raises(BadStatus, match="not welcome"):
+        client.infer("probe", {"x": np.float32([-1])}, transport="wire")
+    before = successes(gateway, "probe")
     with suspended(gateway.triton_pid):
         with suspended(worker):
             waits = [caller.start([number]) for number, caller in enumerate(callers)]
             time.sleep(0.05)
         assert [wait()[:4] for wait in waits] == [np.float32(number + 1).tobytes() for number in range(8)]
-    # A request is counted just after its reply, so `before` may lack the first.
-    wait_until(lambda: successes(gateway, "probe") - before in (8, 9), 5)
+    wait_until(lambda: successes(gateway, "probe") == before + 8, 5)
 
 
 def test_a_load_fails_nothing_and_a_workers_death_fails_what_it_had(gateway, repeaters):

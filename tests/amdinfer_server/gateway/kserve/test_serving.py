@@ -21,6 +21,7 @@ from amdinfer_server.cli import main
 from shm.protocol import descriptor, frames
 from shm.protocol.reserved import DESCRIPTOR_PARAMETER
 from tests.support.front_door import binary, call, floats, grpc_floats, grpc_stub
+from tests.support.suspension import suspended
 from tests.support.triton import wait_until
 
 
@@ -166,15 +167,12 @@ def test_plain_requests_and_descriptors_pass_triton_by(gateway):
         request.parameters["triton_enable_empty_final_response"].bool_param = False  # As perf_analyzer does.
         assert stub.ModelInfer(request, timeout=5).outputs
 
-    shared, triton = shm.empty((1, 30_000), "f4"), psutil.Process(gateway.triton_pid)
+    shared = shm.empty((1, 30_000), "f4")
     shared[:] = 1
     with HttpClient(gateway.http, timeout=5) as client, grpc_stub(gateway.grpc) as stub:
         call_each_way()
-        triton.suspend()
-        try:
+        with suspended(gateway.triton_pid):
             call_each_way()
-        finally:
-            triton.resume()
 
 
 def test_a_batch_delay_is_honoured(gateway):

@@ -35,6 +35,7 @@ from tests.support.front_door import (
     warm_up,
 )
 from tests.support.probe_models import add_worker
+from tests.support.suspension import suspend
 from tests.support.triton import CHECKOUT, RunningServer, StartError, wait_until
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -206,6 +207,7 @@ def test_grpc_messages_that_never_end_are_cancelled_once_they_fill_memory(strict
     with grpc_stub(strict.grpc) as stub:
         large = grpc_floats("probe", np.ones(MIB // 4))
         wait_until(lambda: not stub.ModelInfer.future(large, 60, key).exception())
+        assert stub.ModelInfer(large, 60, key).outputs
 
 
 def test_grpc_streams_are_bounded(strict):
@@ -261,7 +263,7 @@ def test_a_queue_is_bounded_and_shows_in_the_metrics(strict, tmp_path):
 
 def test_a_gateway_that_hangs_is_restarted(strict):
     (hung,) = gateways(strict)
-    hung.suspend()
+    suspend(hung.pid)
     wait_until(lambda: hung not in gateways(strict))
     assert send(strict, 1).status == 200
 
