@@ -23,11 +23,13 @@ from benchmarks.soak.rollouts import Rollouts, write_version
 from benchmarks.soak.strangers import Strangers
 from tests.support.faulty import workspace_of
 from tests.support.front_door import gateways
-from tests.support.observe import dead_pools, footprint, mapped_regions
+from tests.support.observe import dead_pools, footprint, memfds
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
 FAULTS = ("WRONG", "SENT", "ran twice", "answered without a run", "ran although said not to")
 _SAMPLE_SECONDS = 2.0
+_COOLING_SECONDS = 120
+"""An idle gateway keeps its memory for 30 s, and its lanes for 60."""
 
 
 @dataclass
@@ -189,17 +191,20 @@ class Soak:
             if client.returncode:
                 self._outcome.problems.append(f"client {seat} ended with status {client.returncode}")
         workers = [pid for model in MODELS for pid in self._server.worker_pids(model)]
-        wait_until(lambda: not any(map(_maps_a_region, workers)), what="the workers to unmap every region")
+        fronts = [gateway.pid for gateway in gateways(self._server)]
+        wait_until(lambda: _regions(workers) <= _regions(fronts), what="the clients' regions to be unmapped")
+        wait_until(lambda: not _regions(workers), _COOLING_SECONDS, "the gateway's regions to be unmapped")
 
 
 _MORTAL_MODELS = [model for model in MODELS if model != "spared"]
 
 
-def _maps_a_region(pid: int) -> bool:
-    try:
-        return bool(mapped_regions(pid))
-    except (FileNotFoundError, ProcessLookupError):  # A rollout has replaced it.
-        return False
+def _regions(pids: list[int]) -> set[str]:
+    found: set[str] = set()
+    for pid in pids:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A rollout has replaced it.
+            found |= memfds(pid)
+    return found
 
 
 def _has_verdict(states: np.ndarray) -> bool:
