@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shm import forks
+from shm.interruptible import start_thread
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -40,25 +41,33 @@ class Threads:
                 self._idle.pop()
             elif self._count < self._size:
                 shared = self._tasks, self._idle, weakref.ref(self, self._tasks.put)
-                threading.Thread(target=_serve, args=shared, name=self._name, daemon=True).start()
+                start_thread(threading.Thread(target=_serve, args=shared, name=self._name, daemon=True))
                 self._count += 1
             self._tasks.put((future, partial(call, *args, **kwargs)))
         return future
 
     def map(self, call: Callable[[Item], Answer], items: Iterable[Item], in_flight: int) -> list[Answer]:
         """The answers in order, or the first error in order; what has not begun by then never does."""
-        answers = []
-        pending: deque[Future[Answer]] = deque()
+        answers, is_over = [], False
+        pending: deque[queue.SimpleQueue[Any]] = deque()  # An interrupt could leave a future locked.
+
+        def answer(item: Item, outcome: queue.SimpleQueue[Any]) -> None:
+            if not is_over:
+                try:
+                    outcome.put((call(item), None))
+                except BaseException as error:
+                    outcome.put((None, error))
+
         try:
             for item in items:
                 if len(pending) == in_flight:
-                    answers.append(pending.popleft().result())
-                pending.append(self.submit(call, item))
+                    answers.append(_taken(pending.popleft()))
+                pending.append(queue.SimpleQueue())
+                self.submit(answer, item, pending[-1])
             while pending:
-                answers.append(pending.popleft().result())
+                answers.append(_taken(pending.popleft()))
         finally:
-            for future in pending:
-                future.cancel()
+            is_over = True
         return answers
 
     async def run(self, call: Callable[..., Answer], *args: Any, **kwargs: Any) -> Answer:
@@ -85,6 +94,16 @@ def _serve(tasks: queue.SimpleQueue[Any], idle: deque[None], pool: weakref.ref[T
         del task
         idle.append(None)
     tasks.put(None)  # For the next thread.
+
+
+def _taken(outcome: queue.SimpleQueue[Any]) -> Any:
+    answer, error = outcome.get()
+    if error is not None:
+        try:
+            raise error
+        finally:
+            del error  # Its traceback holds this frame.
+    return answer
 
 
 def _complete(future: Future[Any], call: Callable[[], Any]) -> None:

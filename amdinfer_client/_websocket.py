@@ -16,6 +16,7 @@ from amdinfer_client import _errors
 from amdinfer_client._clients import HttpClient
 from amdinfer_client._compat.messages import InferenceRequest, InferenceResponse
 from amdinfer_client._limits import NOT_GIVEN, Timeout
+from shm.interruptible import Condition, start_thread
 
 MAX_UNREAD = 64
 """A stream waits for the reader once this many messages are unread."""
@@ -67,7 +68,7 @@ class _Inbox:
     """Unread messages. Each model has a thread that works through its requests in order."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._messages: deque[str | Exception] = deque()
         self._requests: dict[str, deque[Answers]] = {}
 
@@ -77,9 +78,7 @@ class _Inbox:
                 self._requests[model].append(answers)
                 return
             waiting = self._requests[model] = deque([answers])
-        threading.Thread(
-            target=self._pump, args=(model, waiting), name="amdinfer-stream", daemon=True
-        ).start()
+        start_thread(threading.Thread(None, self._pump, "amdinfer-stream", (model, waiting), daemon=True))
 
     def wait(self, timeout: float | None) -> None:
         with self._changed:

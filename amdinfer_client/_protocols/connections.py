@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import select
 import socket
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ import httptools
 from amdinfer_client._protocols.base import garbled
 from amdinfer_client._protocols.common import GARBLED, Address, timed_out, unreachable
 from shm import forks
+from shm.interruptible import start_thread
 
 if TYPE_CHECKING:
     import ssl
@@ -98,7 +100,7 @@ def _dial(host: str, port: int, timeout: float | None) -> socket.socket:
             outcome[0] = error
 
     thread = threading.Thread(target=dial, name="amdinfer-dial", daemon=True)
-    thread.start()
+    start_thread(thread)
     thread.join(timeout)
     if isinstance(dialled := outcome[0], OSError):
         raise dialled
@@ -115,7 +117,7 @@ class Exchange:
     left: int | None = None
     """How much of the body is still in the socket, if the response says."""
     waiter: Waiter | None = None
-    _is_sent = _is_complete = _keeps_alive = False
+    _is_sent = _is_complete = _keeps_alive = _is_answered_twice = False
 
     def __init__(self, pool: Connections, parts: Sequence[bytes | memoryview], timeout: float | None) -> None:
         self.headers: dict[bytes, bytes] = {}
@@ -202,7 +204,7 @@ class Exchange:
             size += len(data)
             if not data or size > _LONGEST_HEAD:
                 raise OSError("its answer has no end" if data else "it hung up without an answer")
-            self._parser.feed_data(data)
+            self._feed(data)
         if length := self.headers.get(b"content-length"):
             self.left = 0 if self._is_complete else int(length) - len(self._body)
 
@@ -215,12 +217,24 @@ class Exchange:
             self._count(len(data))
             self._body += data
         elif data:
-            self._parser.feed_data(data)
+            self._feed(data)
         elif b"transfer-encoding" in self.headers:
             self._count(0)
         else:
             self._is_complete = True
         return True
+
+    def _feed(self, data: bytes) -> None:
+        cause = None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:  # Ours raise nothing, but signal handlers may.
+            cause = error.__context__
+        if cause is not None:
+            # Within a caller's `except`, Python has put that exception in the place of the handler's.
+            raise KeyboardInterrupt if cause is sys.exc_info()[1] else cause
+        if self._is_answered_twice:
+            raise OSError("it gave two answers to one request")
 
     def _count(self, received: int) -> int:
         if not received or not self.left:
@@ -248,8 +262,8 @@ class Exchange:
 
     def on_headers_complete(self) -> None:
         if self.status:
-            raise ValueError("two answers to one request")
-        if (status := self._parser.get_status_code()) >= 200:
+            self._is_answered_twice = True
+        elif (status := self._parser.get_status_code()) >= 200:
             self.status, self._keeps_alive = status, self._parser.should_keep_alive()
 
     def on_body(self, data: bytes) -> None:

@@ -26,6 +26,7 @@ from amdinfer_client._protocols import common, grpc_messages, wording
 from amdinfer_client._protocols.base import API_KEY_HEADER, Call, Protocol, SharedTensor
 from amdinfer_client._protocols.headers import GRPC, joined, key_header
 from shm import forks
+from shm.interruptible import start_thread
 from shm.protocol.verdicts import split_status
 
 _SERVICE = "/inference.GRPCInferenceService"
@@ -110,11 +111,13 @@ class GrpcProtocol(Protocol):
         )
         # gRPC has a deadline only for a whole stream, so a thread reads and this one waits with a timeout.
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        room = threading.Semaphore(_ANSWERS_AHEAD)
-        threading.Thread(target=_pump, args=(responses, answers, room), daemon=True).start()
+        room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        for _ in range(_ANSWERS_AHEAD):
+            room.put(True)
         try:
+            start_thread(threading.Thread(target=_pump, args=(responses, answers, room), daemon=True))
             while (answer := answers.get(timeout=timeout)) is not None:
-                room.release()
+                room.put(True)
                 timeout = later_timeout
                 if isinstance(answer, grpc.RpcError):
                     raise self._translate(answer, timeout)
@@ -126,7 +129,7 @@ class GrpcProtocol(Protocol):
             raise common.timed_out(self.address, timeout) from None
         finally:
             responses.cancel()
-            room.release(_ANSWERS_AHEAD)
+            room.put(False)
 
     def close(self) -> None:
         channels = list(self._channels.values())
@@ -198,11 +201,12 @@ class GrpcProtocol(Protocol):
         return common.unreachable(self.address, message, may_have_run=not never_sent)
 
 
-def _pump(responses: Any, answers: queue.SimpleQueue[Any], room: threading.Semaphore) -> None:
+def _pump(responses: Any, answers: queue.SimpleQueue[Any], room: queue.SimpleQueue[bool]) -> None:
     try:
         for response in responses:
             answers.put(response)
-            room.acquire()
+            if not room.get():
+                break
         answers.put(None)
     except grpc.RpcError as error:
         answers.put(error)

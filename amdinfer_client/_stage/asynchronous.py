@@ -13,6 +13,7 @@ from amdinfer_client._stage.flow import Flow, reading_for
 from amdinfer_client._stage.items import Item, Work
 from amdinfer_client._stage.sources import Reader, Source, Via, is_shown, items_from, through
 from amdinfer_client._threads import Threads
+from shm.interruptible import start_thread
 
 
 class _Signal(asyncio.Event):
@@ -62,9 +63,9 @@ async def run(
     feeders = [_feeder(flow, each, via, unfinished) for each in iterables if isinstance(each, AsyncIterable)]
     del plain, iterables
     try:
-        threading.Thread(target=drive, name="inference-stage", daemon=True).start()
+        start_thread(threading.Thread(target=drive, name="inference-stage", daemon=True))
         for thread in threads:
-            thread.start()
+            start_thread(thread)
         while not flow.is_stopped:
             if not done:
                 is_awaited = True

@@ -56,11 +56,12 @@ class Backlog:
                 while self._keeps_latest and line and line[0].born < work.born:
                     dropped.append((self._pop(line), REPLACED))
                 dropped += self._expire(line, work.since)
-            line.append(work)
+            # An interrupt comes only at a call, so in this order it leaves the taker in step.
             self.weight += work.weight
+            line.append(work)
             if self.weight >= self.wanted:
-                self.wanted = inf
                 self._wake()
+                self.wanted = inf
         for old, cause in dropped:
             self._drop(old, cause)
         return True

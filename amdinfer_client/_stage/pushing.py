@@ -15,6 +15,7 @@ from amdinfer_client._stage.errors import StageClosedError
 from amdinfer_client._stage.flow import Flow
 from amdinfer_client._stage.intake import Intake, line_of, settle
 from amdinfer_client._stage.items import Item, Work
+from shm.interruptible import Condition, start_thread
 
 
 class Pusher:
@@ -23,10 +24,11 @@ class Pusher:
         self._numbers = count()
         self._held: dict[Hashable, int] = {}
         """The weight of each line's items that have no outcome yet."""
-        self._changed = threading.Condition()
+        self._weights: dict[Work, int] = {}
+        self._changed = Condition()
         self.flow.on_halt.append(self._wake_all)
         self._thread = threading.Thread(target=self._drive, name="inference-stage", daemon=True)
-        self._thread.start()
+        start_thread(self._thread)
 
     def submit(self, item: Item) -> Future[Result]:
         flow, intake = self.flow, self.flow.intake
@@ -37,11 +39,16 @@ class Pusher:
         work = intake.open(item, next(self._numbers), line)
         future: Future[Result] = Future()
         work.future = future
-        if not intake.sheds:
-            with self._changed:
-                self._held[line] = self._held.get(line, 0) + work.weight
-        if not flow.admit(work):
-            raise StageClosedError("the stage is closed")
+        try:
+            if not intake.sheds:
+                with self._changed:
+                    self._held[line] = self._held.get(line, 0) + work.weight
+                    self._weights[work] = work.weight
+            if not flow.admit(work):
+                raise StageClosedError("the stage is closed")
+        except BaseException:
+            self._let_go(work)
+            raise
         return future
 
     def join(self) -> None:
@@ -79,14 +86,19 @@ class Pusher:
         for work in flow.close():
             if failure and isinstance(work.outcome, StageClosedError):
                 settle(work, failure())
+            self._let_go(work)
             self._complete(work)
 
     def _make_room(self, work: Work) -> None:
         if self.flow.intake.sheds:
             work.room.give_back(work.weight)
-            return
+        else:
+            self._let_go(work)
+
+    def _let_go(self, work: Work) -> None:
+        """Harmless to repeat, since an interrupted `submit` cannot tell whether its item got in."""
         with self._changed:
-            if left := self._held.pop(work.line) - work.weight:
+            if left := self._held.pop(work.line, 0) - self._weights.pop(work, 0):
                 self._held[work.line] = left
             self._changed.notify_all()
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import secrets
-import threading
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from queue import SimpleQueue
 
 from amdinfer_client import _errors as errors
 from amdinfer_client._protocols import wording
@@ -46,21 +47,23 @@ class Sequence:
         self._id = _new_id(signature)
         self._started_after: int | None = None
         """The count of deaths when the model started it."""
-        self._latest: threading.Event | None = None
+        self._latest: tuple[SimpleQueue[object], object] | None = None
 
     def join(self, last: bool, send: Callable[[Request], Result]) -> Callable[[Request], Result]:
         """A `send` that waits for those that joined before it. Call it once, on any thread."""
-        ended = threading.Event()
-        before, self._latest = self._latest, ended
+        ended: SimpleQueue[object] = SimpleQueue()
 
         def in_turn(request: Request) -> Result:
             try:
                 if before:
-                    before.wait()
+                    before[0].get()
                 return self._send(request, last, send)
             finally:
-                ended.set()
+                ended.put(None)
 
+        # One that an interrupt keeps from being called gives up its turn as it is freed.
+        latest = ended, weakref.ref(in_turn, ended.put)
+        before, self._latest = self._latest, latest
         return in_turn
 
     def _send(self, request: Request, last: bool, send: Callable[[Request], Result]) -> Result:

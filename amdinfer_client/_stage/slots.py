@@ -51,19 +51,24 @@ class Slots:
                     self._free.put(None)
 
     def take(self, timeout: float | None) -> Slot:
+        slot = Slot()
+        slot._permit = _Permit()
+        taken: list[weakref.ref[_Permit] | None] = []
         try:
-            self._lent.discard(self._free.get(timeout=timeout))
+            taken += map(self._free.get, (True,), (timeout,))  # All in C, so no interrupt can lose it.
+            self._lent.discard(taken[0])
+            if self._is_closed:
+                raise StageClosedError("the stage is closed")
+            self._lent.add(weakref.ref(slot._permit, self._free.put))
         except queue.Empty:
             raise errors.TimeoutError(
                 f"all {self._count} slots stayed borrowed for {timeout} s; "
                 "give each to the stage before borrowing more, or raise max_in_flight"
             ) from None
-        if self._is_closed:
-            self._free.put(None)  # For the next who waits.
-            raise StageClosedError("the stage is closed")
-        slot = Slot()
-        slot._permit = _Permit()
-        self._lent.add(weakref.ref(slot._permit, self._free.put))
+        except BaseException:
+            if taken and not weakref.getweakrefcount(slot._permit):
+                self._free.put(None)  # For the next who waits.
+            raise
         return slot
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from amdinfer_client._stage.flow import Flow, reading_for
 from amdinfer_client._stage.intake import inherit
 from amdinfer_client._stage.items import Item, Room, Work
 from amdinfer_client._stage.waker import QueueWaker, Waker
+from shm.interruptible import start_thread
 from shm.limits import INLINE_BYTES
 
 Via = Callable[[Any], Any]
@@ -222,7 +223,7 @@ def run(
             read = partial(_read_here, Source(flow, unfinished, int, False), iter(iterables[0]), at_hand)
         del iterables
         for reader in readers:
-            reader.start()
+            start_thread(reader)
         with closing(flow.outcomes(read)) as outcomes:
             for work in outcomes:
                 outcome, work.outcome = work.outcome, None

@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
+
+from shm.interruptible import start_thread
 
 _SECONDS = 0.25
 
@@ -14,18 +17,19 @@ class Tender:
 
     def __init__(self, sweep: Callable[[], bool]) -> None:
         self._sweep = sweep
-        self._wanted = threading.Event()
+        self._wanted: SimpleQueue[bool] = SimpleQueue()
         self._starting = threading.Lock()
 
     def start(self) -> None:
-        if not self._wanted.is_set():
-            self._wanted.set()
+        if self._wanted.empty():
+            self._wanted.put(True)
             if self._starting.acquire(blocking=False):  # Never released: there is one thread.
-                threading.Thread(target=self._run, name="shm-handover", daemon=True).start()
+                start_thread(threading.Thread(target=self._run, name="shm-handover", daemon=True))
 
     def _run(self) -> None:
-        while self._wanted.wait():
+        while self._wanted.get():
             time.sleep(_SECONDS)
-            self._wanted.clear()
+            while not self._wanted.empty():
+                self._wanted.get()
             if self._sweep():
-                self._wanted.set()
+                self._wanted.put(True)

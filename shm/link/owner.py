@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from shm.interruptible import start_thread
 from shm.link import listener
 from shm.link.tickets import Ledger
 from shm.memory import exports, pool
@@ -56,7 +57,7 @@ class Owner:
         self._peers: set[_Peer] = set()
         self._awaited_lanes: dict[int, queue.SimpleQueue[socket.socket]] = {}
         self._numbers = itertools.count(1)
-        threading.Thread(target=self._serve, name="shm-owner", daemon=True).start()
+        start_thread(threading.Thread(target=self._serve, name="shm-owner", daemon=True))
         exports.on_withdraw.append(lambda number: self._soon(partial(self._withdraw, number)))
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shm import forks
+from shm.interruptible import start_thread
 from shm.memory.free_list import FreeList
 
 PAGE = 4096
@@ -163,9 +164,7 @@ class Pool:
         self._arenas.append(arena)
         if not self._is_tended and self._holds_too_much():
             with contextlib.suppress(RuntimeError):  # No room for a thread.
-                threading.Thread(
-                    target=_tend, args=(weakref.ref(self),), name="shm-pool", daemon=True
-                ).start()
+                start_thread(threading.Thread(None, _tend, "shm-pool", (weakref.ref(self),), daemon=True))
                 self._is_tended = True
         return arena
 

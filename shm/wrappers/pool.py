@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
+
+from shm.interruptible import Condition
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class ResourcePool(Generic[T]):
         self._lent: dict[int, T] = {}
         self._size = 0
         self._closed = False
-        self._changed = threading.Condition()
+        self._changed = Condition()
 
     @property
     def added_count(self) -> int:

@@ -194,3 +194,12 @@ def test_a_streams_first_error_is_not_the_requests_fault_for_being_a_400():
     answer = http_answer(b'data: {"error": "%s"}\n\n' % DIED.encode(), 400)
     with scripted_http(answer) as (address, _), pytest.raises(amdinfer.ConnectionError, match="died"):
         next(HttpProtocol(address).stream(call(), 10, 10))
+
+
+def test_two_answers_to_one_request_are_refused():
+    with (
+        scripted_http(2 * http_answer(b"{}")) as (address, _),
+        amdinfer.HttpClient(address) as client,
+        pytest.raises(amdinfer.ConnectionError, match="two answers to one request"),
+    ):
+        client.serverMetadata()

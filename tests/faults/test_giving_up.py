@@ -18,6 +18,7 @@ import amdinfer_client as amd
 import shm
 from shm.memory import host
 from tests.support.exactness import TRANSPORTS
+from tests.support.interrupts import interrupt_everywhere
 from tests.support.triton import wait_until
 
 LENGTH = 50_000
@@ -175,6 +176,19 @@ def test_a_timeout_holds_while_signals_arrive(probes, transport, tmp_path):
         finally:
             (tmp_path / "go").touch()
     assert ticks
+
+
+@pytest.mark.parametrize(
+    ("job", "transport"),
+    [
+        *(("infer", transport) for transport in TRANSPORTS),
+        *((job, transport) for job in ("map", "map_live") for transport in ("lane", "wire")),
+        *((job, "lane") for job in ("first_call", "submit", "submit_latest", "borrow")),
+        ("overlap", "wire"),
+    ],
+)
+def test_an_interrupt_anywhere_comes_out_as_itself_and_the_next_call_works(probes, job, transport):
+    interrupt_everywhere(probes.http, job, transport)
 
 
 def test_interrupted_grpc_calls_share_one_connection(probes, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 import amdinfer_client as amd
 from amdinfer_client import InferenceStage, Item
+from tests.support.interrupts import interrupt_everywhere
 from tests.support.probe_models import add_worker
 from tests.support.triton import RunningServer, wait_until
 
@@ -93,6 +94,10 @@ def test_each_key_reaches_one_instance_in_order_with_its_flags(server):
         assert own[-1]["seen"].tolist() == list(range(20))
         pids, starts, ends = np.transpose([each["facts"] for each in own]).tolist()
         assert (len(set(pids)), starts, ends) == (1, [1] + [0] * 19, [0] * 19 + [1])
+
+
+def test_an_interrupt_never_leaves_a_key_waiting(server):
+    interrupt_everywhere(server.http, "keyed")
 
 
 def test_a_key_needs_a_model_that_keeps_state(server):
