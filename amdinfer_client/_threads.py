@@ -36,14 +36,7 @@ class Threads:
 
     def submit(self, call: Callable[..., Answer], *args: Any, **kwargs: Any) -> Future[Answer]:
         future: Future[Answer] = Future()
-        with self._lock:
-            if self._idle:
-                self._idle.pop()
-            elif self._count < self._size:
-                shared = self._tasks, self._idle, weakref.ref(self, self._tasks.put)
-                start_thread(threading.Thread(target=_serve, args=shared, name=self._name, daemon=True))
-                self._count += 1
-            self._tasks.put((future, partial(call, *args, **kwargs)))
+        self._queue(partial(_complete, future, partial(call, *args, **kwargs)))
         return future
 
     def map(self, call: Callable[[Item], Answer], items: Iterable[Item], in_flight: int) -> list[Answer]:
@@ -57,13 +50,14 @@ class Threads:
                     outcome.put((call(item), None))
                 except BaseException as error:
                     outcome.put((None, error))
+                    del outcome  # The error's traceback holds this frame.
 
         try:
             for item in items:
                 if len(pending) == in_flight:
                     answers.append(_taken(pending.popleft()))
                 pending.append(queue.SimpleQueue())
-                self.submit(answer, item, pending[-1])
+                self._queue(partial(answer, item, pending[-1]))
             while pending:
                 answers.append(_taken(pending.popleft()))
         finally:
@@ -81,6 +75,16 @@ class Threads:
             self._tasks.put(None)
             self._forget_threads()
 
+    def _queue(self, task: partial[None]) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle.pop()
+            elif self._count < self._size:
+                shared = self._tasks, self._idle, weakref.ref(self, self._tasks.put)
+                start_thread(threading.Thread(target=_serve, args=shared, name=self._name, daemon=True))
+                self._count += 1
+            self._tasks.put(task)
+
     def _forget_threads(self) -> None:
         self._count = 0
         self._idle: deque[None] = deque(maxlen=self._size)
@@ -89,8 +93,8 @@ class Threads:
 
 def _serve(tasks: queue.SimpleQueue[Any], idle: deque[None], pool: weakref.ref[Threads]) -> None:
     """Ends when the pool is closed, or when `pool` reports its death on the queue."""
-    while type(task := tasks.get()) is tuple:
-        _complete(*task)
+    while type(task := tasks.get()) is partial:
+        task()
         del task
         idle.append(None)
     tasks.put(None)  # For the next thread.

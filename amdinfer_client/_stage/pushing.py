@@ -24,7 +24,7 @@ class Pusher:
         self._numbers = count()
         self._held: dict[Hashable, int] = {}
         """The weight of each line's items that have no outcome yet."""
-        self._weights: dict[Work, int] = {}
+        self._counted: set[Work] = set()
         self._changed = Condition()
         self.flow.on_halt.append(self._wake_all)
         self._thread = threading.Thread(target=self._drive, name="inference-stage", daemon=True)
@@ -43,7 +43,7 @@ class Pusher:
             if not intake.sheds:
                 with self._changed:
                     self._held[line] = self._held.get(line, 0) + work.weight
-                    self._weights[work] = work.weight
+                    self._counted.add(work)
             if not flow.admit(work):
                 raise StageClosedError("the stage is closed")
         except BaseException:
@@ -98,9 +98,11 @@ class Pusher:
     def _let_go(self, work: Work) -> None:
         """Harmless to repeat, since an interrupted `submit` cannot tell whether its item got in."""
         with self._changed:
-            if left := self._held.pop(work.line, 0) - self._weights.pop(work, 0):
-                self._held[work.line] = left
-            self._changed.notify_all()
+            if work in self._counted:
+                self._counted.remove(work)
+                if left := self._held.pop(work.line) - work.weight:
+                    self._held[work.line] = left
+                self._changed.notify_all()
 
     @staticmethod
     def _complete(work: Work) -> None:

@@ -29,7 +29,6 @@ class Jobs:
     """Each returns results of the model, or futures of them."""
 
     def __init__(self, address, transport):
-        self._address, self._transport = address, transport
         self._client = client = amd.HttpClient(address, transport=transport, parallelism=2)
         self._stage = amd.InferenceStage(client, "probe", max_in_flight=2)
         self._shedding = amd.InferenceStage(client, "probe", overload="latest")
@@ -74,9 +73,8 @@ def _is_interrupted(job, place):
             raised.append(traceback.extract_stack(frame, 4))
             raise KeyboardInterrupt
 
-    sys.unraisablehook = lambda _: ignored.append(
-        True
-    )  # As in the finaliser that `threading` has for each thread.
+    # Python ignores one that lands in a finaliser, and `threading` has one for each thread.
+    sys.unraisablehook = lambda _: ignored.append(True)
     try:
         sys.setprofile(interrupt)
         try:
