@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import statistics
 import tempfile
 import threading
@@ -11,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from amdinfer_client import HttpClient
 from benchmarks.harness import Report
 from tests.support.callers import outcome_of
-from tests.support.faulty import add_faulty, call, kill
+from tests.support.faulty import add_faulty, call
 from tests.support.observe import metric
 from tests.support.triton import RunningServer, wait_until
 
@@ -39,7 +41,7 @@ def one_kill(server: RunningServer, client: HttpClient, callers: int) -> tuple[f
         own = [threads.submit(keep_calling, "small") for _ in range(callers)]
         time.sleep(0.3)
         killed = time.perf_counter()
-        kill(victim)
+        os.kill(victim, signal.SIGKILL)
         try:
             while (
                 not answers and time.perf_counter() < killed + 30

@@ -72,7 +72,8 @@ LOG_FAULT = re.compile(
     r"E\d{4} |error|.libprotobuf ERROR|Signal |  what|\S+: (error|unrecognized|option|invalid)|.*GLIBC",
     re.IGNORECASE,
 )
-LOG_FATAL_SIGNAL = _starts(r"Signal \((?:6|11)\) received\.\Z")
+LOG_FATAL_SIGNAL = _starts(r"Signal \((6|11)\) received\.\Z")
+LOG_LOCK_OWNER_DIED = _starts(r"  what\(\):  boost::interprocess::lock_exception\Z")
 LOG_NO_GPU = _anywhere(
     "CUDA (?:driver version|memory pool|device count)", "CudaDriverHelper", "CUDA-capable device", "DCGM|NVML"
 )

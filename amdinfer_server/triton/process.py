@@ -22,6 +22,7 @@ from amdinfer_client.admin import wording
 # It is a new shell, since a forked one would keep Triton's command line, with its keys.
 _GUARDED = 'exec 3<&0; /bin/sh -c "read _; kill -KILL 0" <&3 >/dev/null 2>&1 & exec "$@" 3<&- </dev/null'
 _PR_SET_CHILD_SUBREAPER = 36
+_LOCK_OWNER_DIED = "a worker died while it held a lock on the memory that it shares with Triton"
 
 
 class TritonProcess:
@@ -40,6 +41,7 @@ class TritonProcess:
         self.has_logged = False
         self._killed = False
         self._crashed_at = math.inf
+        self._fatal_signal = 0
         self._tail: collections.deque[str] = collections.deque(maxlen=200)
         self._reader = threading.Thread(target=self._relay_output, args=(quiet,), daemon=True)
         self._reader.start()
@@ -72,10 +74,12 @@ class TritonProcess:
 
     def cause_of_exit(self) -> str:
         """How it ended, with the lines of its log that say why. Call it after `kill`."""
-        code = self._child.returncode
+        code = -self._fatal_signal or self._child.returncode  # After a crash, the last blow may be ours.
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         lines = [line for line in list(self._tail) if not wording.LOG_NO_GPU.match(line)]
         faults = [line for line in lines if wording.LOG_FAULT.match(line)] or lines
+        if any(map(wording.LOG_LOCK_OWNER_DIED.match, lines)):
+            ending += f", because {_LOCK_OWNER_DIED}"
         return "\n  ".join([f"Triton {ending}", *dict.fromkeys(faults[-8:])])
 
     def find_in_log(self, pattern: str | re.Pattern[str]) -> str | None:
@@ -95,8 +99,8 @@ class TritonProcess:
                 if not wording.LOG_TABLE_OR_USAGE.match(text) and text:
                     self._tail.append(text)
                 self.has_logged = self.has_logged or bool(wording.LOG_LINE.match(text))
-                if wording.LOG_FATAL_SIGNAL.match(text):
-                    self._crashed_at = time.monotonic()
+                if fatal := wording.LOG_FATAL_SIGNAL.match(text):
+                    self._crashed_at, self._fatal_signal = time.monotonic(), int(fatal[1])
                 if not (quiet and wording.LOG_NO_GPU.match(text)):
                     with contextlib.suppress(OSError, ValueError):  # Keep draining, or Triton would block.
                         sys.stderr.buffer.write(line)

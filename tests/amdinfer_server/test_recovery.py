@@ -32,8 +32,22 @@ from tests.support.faulty import (
 )
 from tests.support.fetching import get
 from tests.support.observe import dead_pools, metric
-from tests.support.suspension import suspend
+from tests.support.suspension import holds_a_lock_of_tritons, suspend
 from tests.support.triton import RunningServer, wait_until
+
+LOCKER = """
+import ctypes, re
+import psutil
+
+def hold_the_pools_lock(self, inputs, out):
+    pool = np.memmap(Path("/dev/shm", psutil.Process().cmdline()[2]), mode="r+")
+    first_mutex = re.search(rb"(?s).{16}\\x90\\0\\0\\0", pool).start()
+    ctypes.CDLL(None).pthread_mutex_lock(ctypes.c_void_p(pool.ctypes.data + first_mutex))
+    (self.folder / "busy").touch()
+    time.sleep(600)
+
+Faulty.run = hold_the_pools_lock
+"""
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +143,28 @@ def test_triton_is_restarted_once_it_holds_too_many_dead_workers(repository):
         waitUntilModelReady(client, "spare")
         assert call(client, "spare") != victim
         assert "makes 1 dead (--zombie-limit)" in server.log()
+
+
+def test_a_worker_that_dies_with_tritons_lock_ends_triton_and_the_log_says_so(tmp_path):
+    add_faulty(tmp_path, "bystander", TENSORS)
+    version = add_faulty(tmp_path, "locker", TENSORS)
+    with (version / "model.py").open("a") as source:
+        source.write(LOCKER)
+    with (
+        RunningServer(tmp_path, QUICK, "--gateway=false") as server,
+        HttpClient(server.http, transport="wire", timeout=60) as client,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        triton, (victim,) = server.triton_pid, map(psutil.Process, server.worker_pids("locker"))
+        in_flight = thread.submit(outcome_of, call, client, "locker")
+        wait_until((version / "busy").exists)
+        is_holding = holds_a_lock_of_tritons(victim)
+        victim.kill()
+        assert is_holding
+        assert isinstance(in_flight.result(), ConnectionError)
+        wait_until(lambda: is_gone(triton) and isinstance(outcome_of(call, client, "bystander"), int), 60)
+        waitUntilModelReady(client, "locker")
+        assert "Triton was killed by signal 6, because a worker died while it held a lock" in server.log()
 
 
 def test_hung_workers_are_replaced(server, client):

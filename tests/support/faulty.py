@@ -1,11 +1,11 @@
 """A worker that misbehaves on demand, for the tests of the supervisor."""
 
-import os
-import signal
 from pathlib import Path
 
 import numpy as np
 import psutil
+
+from tests.support.suspension import suspend
 
 # With its tensors in its config a model needs no auto-complete, which starts a second process.
 QUICK = "--disable-auto-complete-config"
@@ -86,7 +86,7 @@ def call(client, model, seconds=0.0, **options):
 
 
 def kill(pid):
-    os.kill(pid, signal.SIGKILL)
+    suspend(pid).kill()
 
 
 def is_gone(pid):

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +17,7 @@ import pytest
 
 import shm
 from amdinfer_client import BadStatus, GrpcClient, HttpClient, RequestRejectedError
+from tests.support.faulty import kill
 from tests.support.fetching import get
 from tests.support.observe import metric
 from tests.support.probe_models import add_worker
@@ -216,7 +216,7 @@ def test_a_traceparent_reaches_tritons_spans(server, collector, protocol):
 
 
 def test_the_page_lists_every_metric_and_a_restart_shows(server):
-    os.kill(server.worker_pids("stream")[0], signal.SIGKILL)
+    kill(server.worker_pids("stream")[0])
     reaches(server, 1, "amdinfer_worker_restarts_total", model="stream")
     published = set(re.findall(r"^# TYPE (\w+)", get(server.metrics, "/metrics"), re.MULTILINE))
     ours = {name for name in published if name.startswith("amdinfer_")}
