@@ -8,6 +8,8 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.triton import RunningServer
+
 # ONNX Runtime's telemetry thread makes a forked child hang at exit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # The tests start thousands of processes. Each would compile our sources again, and let OpenBLAS spin.
@@ -50,11 +52,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU and CuPy")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failure comes with the end of each server's log, which says why a server went away."""
+    report = yield
+    if report.failed:
+        for name, fixture in (getattr(item, "funcargs", None) or {}).items():
+            if isinstance(fixture, RunningServer):
+                report.sections.append((f"The log of {name}", fixture.log()[-4000:]))
+    return report
+
+
 @pytest.fixture(scope="session")
 def probes(tmp_path_factory):
     """One server with the probe models, for every test that leaves them as they were."""
     from tests.support.probe_models import add_standard_probes
-    from tests.support.triton import RunningServer
 
     repository = tmp_path_factory.mktemp("probes")
     add_standard_probes(repository)
