@@ -17,9 +17,11 @@ def traefik(folder, servers):
     grpc_check = {"mode": "grpc", "interval": "250ms", "timeout": "10s"}
     routes = {
         "routers": {
-            "http": {"rule": "PathPrefix(`/v2`)", "service": "http"},
+            "http": {"rule": "PathPrefix(`/v2`)", "service": "http", "middlewares": ["whole"]},
             "grpc": {"rule": "PathPrefix(`/inference.GRPCInferenceService`)", "service": "grpc"},
         },
+        # Unbuffered, Traefik may hang up if the answer starts before it has seen the request's end.
+        "middlewares": {"whole": {"buffering": {"memRequestBodyBytes": 1 << 24}}},
         "services": {
             "http": _balancer([f"http://{server.http}" for server in servers], check),
             "grpc": _balancer([f"h2c://{server.grpc}" for server in servers], grpc_check),
