@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from tests.support.observe import dead_pools, footprint, memfds
 from tests.support.triton import CHECKOUT, RunningServer, wait_until
 
 FAULTS = ("WRONG", "SENT", "ran twice", "answered without a run", "ran although said not to")
+_OVERTIME_SECONDS = 60
 _SAMPLE_SECONDS = 2.0
 _COOLING_SECONDS = 120
 """An idle gateway keeps its memory for 30 s, and its lanes for 60."""
@@ -79,7 +81,8 @@ class Soak:
                 self._wait_for_answers("at the start")
                 rollouts.start()
                 strangers.start()
-                self._disturb(seconds, kill_every, spare_workers)
+                is_varied = partial(self._has_seen_each_fault, rollouts, strangers, spare_workers)
+                self._disturb(seconds, kill_every, spare_workers, is_varied)
                 rollouts.is_over.set()
                 strangers.is_over.set()
                 rollouts.join()
@@ -127,10 +130,22 @@ class Soak:
             what = f"an answer to client {seat} {habits(seat)} {when}"
             wait_until(partial(_has_verdict, states), 2 * TIMEOUT, what)
 
-    def _disturb(self, seconds: float, kill_every: float, spare_workers: bool) -> None:
+    def _has_seen_each_fault(self, rollouts: Rollouts, strangers: Strangers, spare_workers: bool) -> bool:
+        requests = sum(map(self._ledger.tally, range(self._seats)), Counter[str]())
+        victims = ("clients",) if spare_workers else ("clients", "workers", "gateways")
+        return all(self._outcome.kills[kind] for kind in victims) and all(
+            (rollouts.done, strangers.calls, requests["TIMED_OUT"], requests["INTERRUPTED"])
+        )
+
+    def _disturb(
+        self, seconds: float, kill_every: float, spare_workers: bool, is_varied: Callable[[], bool]
+    ) -> None:
+        """For `seconds`, and on a host too busy to cause each kind of fault by then, until it has."""
         started = next_sample = time.monotonic()
         next_kill, triton = started + kill_every / 2, self._server.triton_pid
-        while (now := time.monotonic()) < started + seconds:
+        while (now := time.monotonic()) < started + seconds or (
+            now < started + seconds + _OVERTIME_SECONDS and not is_varied()
+        ):
             # Only early on, so that the rest of the run shows whether it leaks.
             if not spare_workers and not self._outcome.kills["gateways"] and now > started + seconds / 8:
                 self._chance.choice(gateways(self._server)).kill()

@@ -151,6 +151,7 @@ def borrowed(stage, count, length):
         yield slot
 
 
+@pytest.mark.timeout(900)  # It needs most of a minute of CPU, and shares its cores with the other tests.
 @pytest.mark.parametrize(("count", "live"), [(200_000, False), (20_000, True)])
 def test_many_frames_through_two_slots_leave_both_sides_flat(probes, http, count, live):
     stage = InferenceStage(http, "probe", max_in_flight=2, errors="yield")
