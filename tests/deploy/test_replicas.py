@@ -89,11 +89,13 @@ def send_large_tensors(address, kind):
     import amdinfer
 
     routes = []
-    # Whichever replica is next in turn, some of these clients meet each first. The first to meet `near` may
-    # be told to ask again while its memory is attached, and so end up at `far`.
-    for shift in (0, 1, 1, 0, 0, 1, 1, 1):
+    # The first clients to meet `near` may be told to ask again while their memory is attached, and so end up
+    # at `far`. A fixed number of extra calls could keep step with the proxy's turns for ever.
+    for attempt in range(60):
+        if len({transport for transport, _ in routes}) > 1:
+            break
         client = getattr(amdinfer, kind)(address)
-        for _ in range(shift):
+        for _ in range(attempt % 4):
             client.serverLive()
         for number in range(5):
             x = np.arange(100_000, dtype=np.float32) + number
