@@ -77,7 +77,8 @@ def test_calls_that_time_out_or_are_cancelled_leave_no_trace(client, transport, 
         try:
             first = asyncio.ensure_future(client.infer_async("probe", x(0), transport, **held))
             await asyncio.wait_for(until(started.exists), 60)
-            calls = [client.infer_async("probe", x(n), transport, timeout=0.2) for n in range(270)]
+            limits = enumerate([60, 0.2] * 135)  # Those to be cancelled must not time out first.
+            calls = [client.infer_async("probe", x(n), transport, timeout=limit) for n, limit in limits]
             calls = list(map(asyncio.ensure_future, calls))
             await asyncio.sleep(0)
             for call in (first, *calls[::2]):
