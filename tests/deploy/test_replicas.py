@@ -89,10 +89,10 @@ def send_large_tensors(address, kind):
     import amdinfer
 
     routes = []
-    # The first clients to meet `near` may be told to ask again while their memory is attached, and so end up
-    # at `far`. A fixed number of extra calls could keep step with the proxy's turns for ever.
+    # Whichever replica is next in turn, some of eight clients meet each first. The first to meet `near` may
+    # be told to ask again while their memory is attached, and so end up at `far`: then it takes more.
     for attempt in range(60):
-        if len({transport for transport, _ in routes}) > 1:
+        if attempt >= 8 and any(transport == "reference" for transport, _ in routes):
             break
         client = getattr(amdinfer, kind)(address)
         for _ in range(attempt % 4):
